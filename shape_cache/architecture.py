@@ -1,0 +1,96 @@
+"""Hashes of a model's structure and code, whatever its weights and load state."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from .digest import digest, function_digest
+from .host import Host
+from .layers import layer_kind
+
+_LOAD_STATE = frozenset({"device", "dtype", "training"})
+
+
+def model_hash(model: nn.Module, host: Host) -> str:
+    return digest([(path, _structure(part, host), _configuration(part, host)) for path, part in _parts(model, host)])
+
+
+def structure_hash(block: nn.Module, host: Host) -> str:
+    """Equal for blocks with the same classes and weight shapes: the members of one region."""
+    return digest([(path, _structure(part, host)) for path, part in _parts(block, host)])
+
+
+def code_hash(blocks: list[nn.Module], host: Host) -> str:
+    """A hash of the methods that tracing these blocks may read.
+
+    It lets a frozen model see that an update made its buckets useless. It is not what prevents a
+    stale hit: the digest of the traced graph is.
+    """
+    classes = {
+        base
+        for block in blocks
+        for _, part in _parts(block, host)
+        if not host.manages(part)
+        for base in type(part).__mro__
+        if not base.__module__.startswith("torch.")
+    }
+    return digest(
+        sorted(
+            (cls.__qualname__, name, function_digest(method))
+            for cls in classes
+            for name, method in vars(cls).items()
+            if inspect.isfunction(method) and not name.startswith("__")
+        )
+    )
+
+
+def _parts(module: nn.Module, host: Host, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    yield path, module
+    if not host.manages(module):
+        for name, child in module.named_children():
+            yield from _parts(child, host, f"{path}.{name}")
+
+
+def _structure(module: nn.Module, host: Host) -> Any:
+    if host.manages(module):
+        # Its class and its stored weight depend on how it was loaded and quantised; its sizes do not.
+        kind = layer_kind(module)
+        return [kind.__name__, [repr(getattr(module, name, None)) for name in kind.sizes]]
+    # Not the class's module: ComfyUI names a pack's modules after the folder it is installed in.
+    shapes = [(name, list(weight.shape)) for name, weight in module.named_parameters(recurse=False)]
+    return [type(module).__qualname__, shapes]
+
+
+def _configuration(module: nn.Module, host: Host) -> dict[str, str]:
+    """Attributes named after constructor arguments. Others are state that hosts and patches leave behind."""
+    if host.manages(module):
+        return {}
+    state = vars(module)
+    values = {name: state[name] for name in _constructor_arguments(type(module)) if name in state}
+    config = getattr(module, "config", None)
+    if isinstance(config, Mapping):
+        values.update(config)
+    return {
+        name: repr(list(value) if isinstance(value, tuple) else value)  # a saved config turns tuples into lists
+        for name, value in values.items()
+        if isinstance(name, str) and not name.startswith("_") and name not in _LOAD_STATE and _is_plain(value)
+    }
+
+
+@functools.cache
+def _constructor_arguments(cls: type) -> frozenset[str]:
+    constructors = (vars(base).get("__init__") for base in cls.__mro__)
+    return frozenset(
+        name for init in constructors if inspect.isfunction(init) for name in inspect.signature(init).parameters
+    )
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, (bool, int, float, str))

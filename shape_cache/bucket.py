@@ -1,0 +1,50 @@
+"""A bucket's description: what the store keeps beside the kernels, readable without torch."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+from .coverage import Coverage, Shapes
+from .digest import digest
+from .trie import Step
+
+Key = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Header:
+    key: Key  # named ingredients; a bucket serves only calls with an equal key
+    region_name: str
+    graph: str  # digest of the traced graph
+    coverage: Coverage
+    steps: list[Step]
+    build_seconds: float
+    backed_because: str | None = None  # why the batch is backed although the policy says unbacked
+
+    @cached_property
+    def id(self) -> str:
+        return digest([self.key, self.graph, asdict(self.coverage)])
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Header:
+        coverage = data["coverage"]
+        return cls(
+            **{
+                **data,
+                "coverage": Coverage(**{**coverage, "example": Shapes(**coverage["example"])}),
+                "steps": [Step(*step) for step in data["steps"]],
+            }
+        )
+
+
+def key_changes(old: Key, new: Key) -> list[str]:
+    return [
+        f"{name} changed from {old.get(name, 'unset')} to {new.get(name, 'unset')}"
+        for name in {**old, **new}
+        if old.get(name) != new.get(name)
+    ]

@@ -1,0 +1,168 @@
+"""One call of a region's block."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .compiler import Frame
+from .compiler.modules import has_hooks
+from .coverage import Shapes
+from .environment import Ambient
+from .errors import Miss
+from .host import Host
+from .leaves import leaves, map_leaves
+from .twin import Twin
+
+_VALUES = (type(None), bool, int, float, str, torch.dtype)
+
+
+class Call:
+    def __init__(
+        self, host: Host, block: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.host, self.block, self.forward, self.args, self.kwargs = host, block, forward, args, kwargs
+        declared = _parameter_names(type(block).forward)
+        self._names = [declared[index] if index < len(declared) else f"argument {index}" for index in range(len(args))]
+        given = {**dict(zip(self._names, args, strict=True)), **kwargs}
+        self.options = given.pop(host.options_argument or "", None)
+        # In the order of the signature, however they were passed: the first tensor holds the batch.
+        ordered = {**{name: given[name] for name in declared if name in given}, **given}
+        self.leaves = {path: leaf for name, value in ordered.items() for path, leaf in leaves(value, name).items()}
+        self.tensors = {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, Tensor)}
+        self.device = next((tensor.device for tensor in self.tensors.values()), torch.device("cpu"))
+        self.ambient = Ambient.now(self.device)
+
+    def eager(self) -> Any:
+        return self.forward(*self.args, **self.kwargs)
+
+    def check(self, scope: str) -> None:
+        """Raises Miss for a call that no bucket may serve."""
+        self.host.check(self.block, self.options, scope)
+        if not self.tensors:
+            raise Miss("it was called without a tensor")
+        for name, tensor in self.tensors.items():
+            if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
+                raise Miss(f"{name} is not a plain dense tensor")
+        if torch.is_grad_enabled() and any(t.requires_grad for t in (*self.tensors.values(), *self.block.parameters())):
+            raise Miss("gradients are being recorded; call the model under torch.no_grad() or torch.inference_mode()")
+
+    @cached_property
+    def signature(self) -> Hashable:
+        """Equal for calls with the same key and `shapes`, and cheaper to make than either."""
+        return self.ambient, *(
+            (name, leaf.shape, leaf.dtype, leaf.device) if isinstance(leaf, Tensor) else (name, repr(leaf))
+            for name, leaf in self.leaves.items()
+            if isinstance(leaf, (Tensor, *_VALUES))
+        )
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        sizes = {f"{name}:{index}": size for name, t in self.tensors.items() for index, size in enumerate(t.shape)}
+        return Shapes(
+            tensors={
+                name: f"a {tensor.ndim}-d {str(tensor.dtype).removeprefix('torch.')} tensor on {tensor.device}"
+                for name, tensor in self.tensors.items()
+            },
+            values={name: repr(leaf) for name, leaf in self.leaves.items() if isinstance(leaf, _VALUES)},
+            sizes={**sizes, **{name: leaf for name, leaf in self.leaves.items() if type(leaf) is int}},
+        )
+
+    @cached_property
+    def circumstances(self) -> Hashable:
+        """What decides, sizes apart, whether the block can be traced: its code, hooks, switches and arguments."""
+
+        def switches(values: dict[str, Any]) -> tuple[Any, ...]:
+            return tuple((name, value) for name, value in values.items() if value is None or type(value) in (bool, str))
+
+        parts = tuple(
+            (_code_of(self.forward if part is self.block else part.forward), has_hooks(part), switches(vars(part)))
+            for part in self.block.modules()
+            if not self.host.manages(part)
+        )
+        return parts, tuple(self.shapes.tensors.items()), switches(self.leaves), tuple(self.options or ())
+
+    def scratch(self, scope: str) -> str | None:
+        """The argument that the graph may store to. A whole model writes its options for its own blocks only."""
+        return self.host.options_argument if scope == "whole" else None
+
+    @cached_property
+    def twin(self) -> Twin:
+        return Twin(self.block, self.forward, self.host, self.device)
+
+    @property
+    def runs_foreign_code(self) -> bool:
+        return bool(self.twin.patched) or self.host.runs_foreign_code(self.options)
+
+    def with_tensors(self, replace: Callable[[str, Tensor], Tensor], sizes: dict[str, int] | None = None) -> Call:
+        """The same call on other tensors, and on other integers if `sizes` has them."""
+        args, kwargs, _ = self._replace(replace, sizes or {}, self.options)
+        return Call(self.host, self.block, self.forward, args, kwargs)
+
+    def resized(self, example: Shapes) -> Call:
+        """The same call at the sizes of `example`, with no data. It is for tracing only."""
+        if example.sizes == self.shapes.sizes:
+            return self
+        return self.with_tensors(lambda name, tensor: tensor.new_empty(example.shape(name)), example.sizes)
+
+    def frame(self) -> Frame:
+        """The arguments for a trace. The tensors are new objects, so that marking them leaves no trace."""
+        args, kwargs, tensors = self._replace(_standard_layout, {}, self.host.traced_options(self.options))
+        names = {("args", index): name for index, name in enumerate(self._names)}
+        return Frame(self.twin.module, args, kwargs, tensors, names | {("kwargs", name): name for name in kwargs})
+
+    def call_opaque(self, kind: str, target: str, tensors: list[Tensor]) -> Tensor:
+        foreign = target in self.twin.patched if kind == "layer" else self.host.runs_foreign_code(self.options)
+        if foreign:  # The graph reuses its buffers; a patch may keep, overwrite or hand back a tensor.
+            tensors = [tensor.clone() for tensor in tensors]
+        result: Tensor
+        if kind == "layer":
+            result = self.twin.layers[target](*tensors)
+        else:
+            result = self.host.call_opaque(target, tensors, self.options)
+        return result.clone() if foreign else result
+
+    def _replace(
+        self, replace: Callable[[str, Tensor], Tensor], sizes: dict[str, int], options: Any
+    ) -> tuple[tuple[Any, ...], dict[str, Any], dict[str, Tensor]]:
+        made: dict[int, Tensor] = {}  # a tensor that is passed twice stays one tensor
+        for name, tensor in self.tensors.items():
+            if id(tensor) not in made:
+                made[id(tensor)] = replace(name, tensor)
+
+        def leaf(name: str, value: Any) -> Any:
+            return made[id(value)] if isinstance(value, Tensor) else sizes.get(name, value)
+
+        def argument(name: str, value: Any) -> Any:
+            return options if name == self.host.options_argument else map_leaves(value, name, leaf)
+
+        args = tuple(map(argument, self._names, self.args))
+        kwargs = {name: argument(name, value) for name, value in self.kwargs.items()}
+        return args, kwargs, {name: made[id(tensor)] for name, tensor in self.tensors.items()}
+
+
+def _standard_layout(name: str, tensor: Tensor) -> Tensor:
+    """One layout for all calls, so that strides never split a bucket. Copies only where it must."""
+    if tensor.storage_offset() or not tensor.is_contiguous():
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    # The views fix the stride of a dimension of size 1, which a contiguous tensor may have at will.
+    return tensor.view(-1).view(tensor.shape).detach()
+
+
+def _code_of(forward: Callable[..., Any]) -> Hashable:
+    return getattr(forward, "__code__", type(forward))
+
+
+@functools.lru_cache(maxsize=1024)
+def _parameter_names(forward: Callable[..., Any]) -> tuple[str, ...]:
+    try:
+        parameters = list(inspect.signature(forward).parameters.values())[1:]
+    except (TypeError, ValueError):
+        return ()
+    return tuple(parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD)

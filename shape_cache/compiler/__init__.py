@@ -1,0 +1,13 @@
+"""Tracing, building and running graphs. All use of torch's private API is in this package.
+
+The path of a build: `trace` (Dynamo and its guards), `graph` (what was traced), `assumptions` (what
+it needs of the sizes), `inductor` (code generation), `program` (the result, live or from a store).
+"""
+
+from .frame import Frame
+from .opaque import serving
+from .program import Program
+from .trace import REJECTED, Built, Trace
+from .versions import matmul_precision, unbacked_obstacle
+
+__all__ = ["REJECTED", "Built", "Frame", "Program", "Trace", "matmul_precision", "serving", "unbacked_obstacle"]

@@ -1,0 +1,34 @@
+"""The arguments of a traced call, and how Dynamo's sources map back to their names."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+
+@dataclass
+class Frame:
+    block: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    tensors: dict[str, Tensor]  # by leaf name
+    names: dict[tuple[str, Any], str]  # ("args", 0) or ("kwargs", "x") -> the argument's name
+
+    def name_of(self, source: Any) -> str | None:
+        """The dotted name of what a Dynamo source points at: `vec.0.shift`, `block.scale`; None for a global."""
+        path: list[Any] = []
+        while hasattr(source, "base"):
+            key = getattr(source, "member", getattr(source, "index", None))
+            if key is not None:
+                path.insert(0, key)
+            elif "NNModule" not in type(source).__name__:  # those only annotate their base
+                path.insert(0, type(source).__name__)
+            source = source.base
+        root = getattr(source, "local_name", None)
+        if root in ("args", "kwargs") and path:
+            root = self.names.get((root, path.pop(0)))
+        elif root != "block":
+            return None
+        return root and ".".join(map(str, (root, *path)))

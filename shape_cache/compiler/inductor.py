@@ -1,0 +1,60 @@
+"""Generates and compiles a graph's code with Inductor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..errors import Miss
+from .program import Program
+from .versions import patched
+
+_MODES = {"default": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+
+
+def build(graph: fx.GraphModule, inputs: Sequence[Any], mode: str) -> Program:
+    """Only Inductor's generated module is kept, without AOTAutograd's run-time wrappers around it.
+
+    Those have nothing to do for a graph of plain tensors that records no gradients and changes no
+    input. The check below refuses any graph for which they would.
+    """
+    from torch._functorch import config as autograd_config
+    from torch._inductor import compile_fx, config
+
+    counts = [_counts(graph)]
+    generated: list[Any] = []
+
+    def generate(lowered: fx.GraphModule, lowered_inputs: Sequence[Any], **options: Any) -> Any:
+        counts.append(_counts(lowered))
+        generated.append(compile_fx.compile_fx_inner(lowered, lowered_inputs, **options))
+        return generated[-1]
+
+    with (
+        # Torch's own caches stay out of it: a hit would skip `generate`, and a damaged entry would fail it.
+        patched(autograd_config, enable_autograd_cache=False, enable_remote_autograd_cache=False),
+        patched(
+            config,
+            fx_graph_cache=False,
+            fx_graph_remote_cache=False,
+            freezing=False,  # weights stay inputs
+            fallback_random=True,  # the same random numbers as eager
+            cpp_wrapper=False,
+            benchmark_harness=False,
+        ),
+        config.patch({**torch._inductor.list_mode_options(_MODES[mode]), "triton.cudagraphs": False}),
+    ):
+        compile_fx.compile_fx(graph, inputs, inner_compile=generate)
+        if len(generated) != 1 or not getattr(generated[0], "source_code", None):
+            raise Miss("it computes nothing that Inductor could compile")
+        (code,) = generated
+        if counts[0] != counts[1] or code.mutated_input_idxs or code.torchbind_constants:
+            raise Miss("its graph has effects that a bucket cannot keep")
+        return Program.built(code.source_code, dict(code.constants or {}))
+
+
+def _counts(graph: fx.GraphModule) -> tuple[int, int]:
+    nodes = list(graph.graph.nodes)
+    return sum(node.op == "placeholder" for node in nodes), len(nodes[-1].args[0])

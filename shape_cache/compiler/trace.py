@@ -1,0 +1,217 @@
+"""One Dynamo trace of a block, with all its guards, and with a socket where the program goes.
+
+A trace answers "would this call record that graph?". It is kept apart from the program, so that one
+bucket can serve several traces, and a stored bucket can be plugged in with no code generation.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import itertools
+import logging
+import re
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..coverage import Coverage, Shapes
+from ..errors import Miss, summary
+from ..settings import Policy
+from ..trie import Step
+from . import graph as graphs
+from . import inductor
+from .assumptions import Assumptions
+from .effects import Overwrites, check_no_python_effects
+from .frame import Frame
+from .program import Program
+from .versions import mark_unbacked_batch, patched
+
+log = logging.getLogger("shape_cache")
+
+REJECTED = object()  # the result of a call that the guards turned away
+
+_program: ContextVar[Program | None] = ContextVar("program", default=None)
+_tracing = threading.RLock()  # torch's settings are process-wide in some versions
+_serial = itertools.count()
+
+
+class _Accepted(Exception):
+    """The guards passed, and no program was plugged in."""
+
+
+def _entry(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # Where the guards fail, Dynamo's run-only mode runs this as plain Python.
+    if not torch.compiler.is_dynamo_compiling():
+        return REJECTED
+    return block.forward(*args, **kwargs)
+
+
+@dataclass
+class Built:
+    program: Program
+    coverage: Coverage
+
+
+class Trace:
+    digest: str
+    steps: list[Step]
+    overwrites: Overwrites
+
+    def __init__(self, policy: Policy, scratch: str | None, made_for: str | None = None) -> None:
+        self._policy, self._scratch = policy, scratch
+        # Dynamo keeps its cache on the code object and its helpers in the globals. With both its own,
+        # a trace meets no recompile limit, shares nothing, and is freed whole.
+        code = _entry.__code__.replace(co_name=f"region_{next(_serial)}")
+        scope = {"__name__": __name__, "__builtins__": vars(builtins), "torch": torch, "REJECTED": REJECTED}
+        self._function = FunctionType(code, scope)
+        self._lookup = torch._dynamo.run(self._function)
+        self.made_for = made_for  # the id of the bucket at whose sizes it was traced
+        self.failure: str | None = None  # why its graph is not to be built again
+
+    def record(self, frame: Frame, shapes: Shapes, unbacked: list[str], *, build: bool) -> Built | None:
+        """Traces the frame without running it. Raises Miss if that fails; a failed build sets `failure`."""
+        outcome: list[Built | Miss | None] = []
+
+        def inspect(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
+            try:
+                outcome.append(self._inspect(graph, inputs, frame, shapes, unbacked, build))
+            except Miss as miss:
+                outcome.append(miss)
+
+        for name in unbacked:
+            mark_unbacked_batch(frame.tensors[name])
+        backend = _Backend(inspect)
+        try:
+            with _tracing, _settings(self._policy), contextlib.suppress(_Accepted):
+                compiled = torch.compile(self._function, backend=backend, fullgraph=True, dynamic=self._policy.dynamic)
+                if self._call(compiled, frame, None) is REJECTED:
+                    raise Miss("torch.compile is switched off in this process")
+        except Exception as error:
+            log.debug("Tracing failed", exc_info=True)
+            raise error if isinstance(error, Miss) else Miss(_trace_failure(error)) from None
+        finally:
+            backend.inspect = None  # Dynamo keeps the backend, which must not keep the model
+        if not outcome:
+            raise Miss("it computes nothing that Inductor could compile")
+        result = outcome.pop()
+        if isinstance(result, Miss):
+            raise Miss(str(result))
+        backend.overwrites = self.overwrites
+        return result
+
+    def run(self, frame: Frame, program: Program) -> Any:
+        """The block's result, or REJECTED, in which case nothing has run."""
+        return self._call(self._lookup, frame, program)
+
+    def accepts(self, frame: Frame) -> bool:
+        try:
+            self._call(self._lookup, frame, None)
+        except _Accepted:
+            return True
+        return False
+
+    def objection(self, frame: Frame) -> str | None:
+        """The attribute or argument whose guard turns this frame away, if it has a plain name."""
+        for entry in self._cache_entries():
+            with torch.no_grad():
+                failed = entry.guard_manager.check_verbose(
+                    {"block": frame.block, "args": frame.args, "kwargs": frame.kwargs}
+                )
+            for guard in failed.verbose_code_parts:
+                if found := re.search(r"""(?:L\[')?\bblock(?:'\])?((?:\.\w+|\['\w+'\])+)""", guard.partition("#")[0]):
+                    return graphs.readable("block" + re.sub(r"\['(\w+)'\]", r".\1", found[1]))
+        return None
+
+    @property
+    def alive(self) -> bool:
+        """False once other code has called `torch._dynamo.reset()`."""
+        return bool(self._cache_entries())
+
+    def _cache_entries(self) -> list[Any]:
+        return list(torch._dynamo.eval_frame._debug_get_cache_entry_list(self._function.__code__))
+
+    def _call(self, function: Callable[..., Any], frame: Frame, program: Program | None) -> Any:
+        token = _program.set(program)
+        try:
+            with torch.no_grad():
+                return function(frame.block, frame.args, frame.kwargs)
+        finally:
+            _program.reset(token)
+
+    def _inspect(
+        self,
+        graph: fx.GraphModule,
+        inputs: Sequence[Any],
+        frame: Frame,
+        shapes: Shapes,
+        unbacked: list[str],
+        build: bool,
+    ) -> Built | None:
+        graphs.check_supported(graph, frame)
+        check_no_python_effects(frame, self._scratch)
+        self.overwrites = Overwrites.of(graph, frame)
+        assumptions = Assumptions(graph, frame, shapes)
+        self.digest = graphs.graph_digest(graph, frame)
+        self.steps = graphs.steps(graph)
+        if not build:
+            return None
+        if differences := assumptions.coverage(unbacked).differences(shapes):
+            raise Miss(f"its graph would not serve this very call ({differences[0]})")
+        try:
+            self.overwrites.defer(graph)
+            return Built(inductor.build(graph, inputs, self._policy.mode), assumptions.coverage(unbacked))
+        except Exception as error:
+            log.debug("Building failed", exc_info=True)
+            self.failure = f"its build failed ({summary(getattr(error, 'inner_exception', error))})"
+            return None
+
+
+class _Backend:
+    def __init__(self, inspect: Callable[[fx.GraphModule, Sequence[Any]], None]) -> None:
+        self.inspect: Callable[[fx.GraphModule, Sequence[Any]], None] | None = inspect
+        self.overwrites = Overwrites({}, {})
+
+    def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if self.inspect:
+            self.inspect(graph, inputs)
+
+        def socket(*inputs: Any) -> Any:
+            program = _program.get()
+            if program is None:
+                raise _Accepted
+            return self.overwrites.apply(inputs, program(inputs))
+
+        return socket
+
+
+@contextlib.contextmanager
+def _settings(policy: Policy) -> Iterator[None]:
+    from torch.fx.experimental import _config as shape_config
+
+    with (
+        patched(
+            torch._dynamo.config,
+            specialize_float=True,
+            automatic_dynamic_shapes=False,
+            suppress_errors=False,
+            # Two short cuts of Dynamo's that would miss a hook added, or a weight converted, later.
+            skip_nnmodule_hook_guards=False,
+            skip_tensor_guards_with_matching_dict_tags=False,
+        ),
+        patched(shape_config, use_duck_shape=policy.duck_shape, backed_size_oblivious=policy.size_oblivious),
+    ):
+        yield
+
+
+def _trace_failure(error: Exception) -> str:
+    stack = "".join(traceback.format_list(getattr(error, "real_stack", None) or []))
+    where = graphs.source_line(stack)
+    return f"torch cannot trace it as one graph ({summary(error)}{f', at {where}' if where else ''})"

@@ -1,0 +1,87 @@
+"""A built Triton kernel as bytes: the configuration that won its tuning, and Triton's files for that one."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import threading
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+_GROUP = "__grp__"  # Triton's index of a kernel's files; it holds absolute paths, so it is written anew
+_MANIFEST = "manifest"
+
+
+def dump(kernel: Any) -> bytes:
+    if len(kernel.launchers) != 1:
+        raise RuntimeError(f"the kernel {kernel.fn.__name__} has not been tuned")
+    (launcher,) = kernel.launchers
+    return pack(launcher.config, launcher.cache_hash)
+
+
+def load(name: str, source: str, blob: bytes) -> Any:
+    from torch._inductor.codecache import PyCodeCache
+
+    kernel = getattr(PyCodeCache.load(source), name)
+    if len(kernel.launchers) != 1:  # else an equal kernel of another graph is loaded and tuned
+        adopt(kernel, blob)
+        kernel._make_launchers()  # not a full `precompile`, which may add configurations to try
+    return kernel
+
+
+def pack(config: Any, cache_key: str) -> bytes:
+    from triton.runtime.cache import FileCacheManager
+
+    (index,) = Path(FileCacheManager(cache_key).cache_dir).glob(f"{_GROUP}*")
+    settings = {name: value for name, value in vars(config).items() if isinstance(value, (dict, int, type(None)))}
+    manifest = {"cache_key": cache_key, "group": index.name.removeprefix(_GROUP), "config": settings}
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(_MANIFEST, json.dumps(manifest))
+        for file in json.loads(index.read_bytes())["child_paths"]:
+            archive.writestr(file, (index.parent / file).read_bytes())
+    return data.getvalue()
+
+
+def adopt(kernel: Any, blob: bytes) -> None:
+    """Gives an autotuner its one stored configuration and binary, so that it neither compiles nor tunes."""
+    from triton import Config
+    from triton.runtime.cache import FileCacheManager
+
+    with zipfile.ZipFile(io.BytesIO(blob)) as archive:
+        manifest = json.loads(archive.read(_MANIFEST))
+        cache = FileCacheManager(manifest["cache_key"])
+        files = {file: cache.put(archive.read(file), file) for file in archive.namelist() if file != _MANIFEST}
+    cache.put_group(manifest["group"], files)
+    config = Config({})
+    vars(config).update(manifest["config"], found_by_coordesc=True, found_by_combo_autotune=True)
+    before = kernel.configs, kernel.compile_results, kernel.launchers
+    kernel.configs, kernel.compile_results, kernel.launchers = [config], [], []
+    try:
+        with _compiling_refused():
+            kernel.precompile(warm_cache_only=True)
+    except Exception:
+        kernel.configs, kernel.compile_results, kernel.launchers = before  # a later build shares this object
+        raise
+
+
+@contextlib.contextmanager
+def _compiling_refused() -> Iterator[None]:
+    """Triton calls `make_ir` only when its cache has missed. Other threads may still compile."""
+    from triton.compiler import ASTSource
+
+    make_ir, thread = ASTSource.make_ir, threading.get_ident()
+
+    def refuse(source: Any, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            raise LookupError(f"Triton does not accept the stored kernel {source.name}, which would have to be built")
+        return make_ir(source, *args, **kwargs)
+
+    ASTSource.make_ir = refuse
+    try:
+        yield
+    finally:
+        ASTSource.make_ir = make_ir

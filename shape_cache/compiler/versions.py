@@ -1,0 +1,49 @@
+"""What differs between torch versions."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from typing import Any
+
+import torch
+
+# An unbacked size needs an upper bound, or comparisons with a limit cannot be decided.
+MAX_UNBACKED_BATCH = 2**16
+
+
+def unbacked_obstacle(batch: int) -> str | None:
+    """Why this batch cannot be an unbacked symbol, if it cannot."""
+    if not _can_bound_unbacked():
+        return f"torch {torch.__version__} cannot share and bound an unbacked size"
+    if not 1 <= batch <= MAX_UNBACKED_BATCH:
+        return f"an unbacked batch is from 1 to {MAX_UNBACKED_BATCH}"
+    return None
+
+
+def mark_unbacked_batch(tensor: torch.Tensor) -> None:
+    torch._dynamo.decorators.mark_unbacked(
+        tensor, 0, hint_override=tensor.shape[0], shape_id="batch", min=1, max=MAX_UNBACKED_BATCH
+    )
+
+
+@functools.cache
+def _can_bound_unbacked() -> bool:
+    parameters = inspect.signature(torch._dynamo.decorators.mark_unbacked).parameters
+    return {"hint_override", "shape_id", "min", "max"} <= set(parameters)
+
+
+def matmul_precision(device: torch.device) -> str:
+    backend = getattr(torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn, "matmul", None)
+    # From torch 2.9 the older getter raises once the newer setter has been used.
+    precision = getattr(backend, "fp32_precision", None) or torch.get_float32_matmul_precision()
+    return "ieee" if precision in ("none", "highest") else str(precision)
+
+
+def patched(config: Any, **settings: Any) -> contextlib.AbstractContextManager[Any]:
+    """`config.patch`, leaving out the settings that this torch does not have."""
+    context: contextlib.AbstractContextManager[Any] = config.patch(
+        {name: value for name, value in settings.items() if hasattr(config, name)}
+    )
+    return context

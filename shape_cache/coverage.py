@@ -1,0 +1,77 @@
+"""Which calls a bucket serves, decided and explained without tracing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .expressions import Expression, holds, render, sizes_in
+from .families import dimension_words
+
+_BOUNDS = {"==": "{}", ">=": "{} or more", "<=": "{} or less", "!=": "anything but {}"}
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """A call's arguments without their data. A leaf is named like `img` or `vec.0.shift`."""
+
+    tensors: dict[str, str]  # leaf -> dtype, rank and device
+    values: dict[str, str]  # leaf -> repr, for None, numbers and strings
+    sizes: dict[str, int]  # "img:1" for a dimension; the bare leaf for an integer
+
+    @property
+    def batch(self) -> str | None:
+        """The name of the size taken for the batch: the first dimension of the first tensor."""
+        return next((f"{leaf}:0" for leaf in self.tensors if f"{leaf}:0" in self.sizes), None)
+
+    def shape(self, leaf: str) -> list[int]:
+        return [size for name, size in self.sizes.items() if name.rpartition(":")[0] == leaf]
+
+    def words(self, size: str) -> str:
+        leaf, _, dimension = size.rpartition(":")
+        if leaf not in self.tensors:
+            return size
+        if size == self.batch:
+            return "batch"
+        return dimension_words(leaf, int(dimension), len(self.shape(leaf)))
+
+
+@dataclass(frozen=True)
+class Coverage:
+    example: Shapes  # the call that was traced; `values` has only those that the graph depends on
+    unbacked: list[str]  # the leaves whose first dimension is the unbacked batch
+    conditions: list[Expression]  # all that tracing and Inductor assumed about the sizes
+
+    def covers(self, call: Shapes) -> bool:
+        return not self._other_arguments(call) and not self._failed(call)
+
+    def differences(self, call: Shapes) -> list[str]:
+        """Why the call is not covered, the most telling difference first."""
+        failed = sorted(self._failed(call), key=lambda condition: call.batch not in sizes_in(condition))
+        return self._other_arguments(call) or [self._explain(condition, call) for condition in failed]
+
+    def _other_arguments(self, call: Shapes) -> list[str]:
+        built = {**self.example.tensors, **self.example.values}
+        given = {**call.tensors, **call.values}
+        return [
+            f"{leaf} is {given.get(leaf, 'not given')}; this bucket was built "
+            + (f"for {built[leaf]}" if leaf in built else "without it")
+            for leaf in {**call.tensors, **built}
+            if given.get(leaf) != built.get(leaf)
+        ]
+
+    def _failed(self, call: Shapes) -> list[Expression]:
+        return [
+            condition
+            for condition in self.conditions
+            if not (all(name in call.sizes for name in sizes_in(condition)) and holds(condition, call.sizes))
+        ]
+
+    def _explain(self, condition: Expression, call: Shapes) -> str:
+        names = sizes_in(condition)
+        facts = " and ".join(f"{call.words(name)} is {call.sizes.get(name, 'not given')}" for name in names)
+        match condition:
+            case ["==", str(), str()]:
+                return f"{facts}; this bucket was built with the two tied"
+            case [relation, str(), int(bound)] if relation in _BOUNDS:
+                return f"{facts}; this bucket was built for {_BOUNDS[relation].format(bound)}"
+        return f"{facts}; this bucket needs {render(condition, call.words)}"

@@ -1,0 +1,53 @@
+"""The decision for each call of a block: a live bucket, a stored one, a build, or eager."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from .building import build
+from .call import Call
+from .compiler import REJECTED
+from .discovery import RegionPlan
+from .errors import Miss
+from .execution import run_live
+from .region import Region
+from .restoring import restore
+from .run import Run
+
+
+def dispatch(
+    run: Run,
+    plan: RegionPlan,
+    block: nn.Module,
+    forward: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    call = Call(run.model.host, block, forward, args, kwargs)
+    region = run.region(plan, call)
+    try:
+        call.check(run.settings.scope)
+        result = run_live(run, region, call)
+        return _run_cold(run, region, call) if result is REJECTED else result
+    except Miss as miss:
+        run.missed(region, miss)
+    try:
+        return call.eager()
+    except Exception:
+        region.forget_trace_failures()  # the call itself was wrong, which says nothing about the block
+        raise
+
+
+def _run_cold(run: Run, region: Region, call: Call) -> Any:
+    with run.remembering_misses(call):
+        with run.waiting(), region.lock:
+            region.refresh(run.stored_headers())
+            if not restore(run, region, call):
+                build(run, region, call)  # a Miss when frozen or at `max_graphs`
+        result = run_live(run, region, call)
+        if result is REJECTED:
+            raise Miss("torch's guards reject the very call that was traced")
+        return result

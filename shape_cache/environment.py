@@ -1,0 +1,93 @@
+"""The ingredients of a bucket's key that come from the machine and from torch's state."""
+
+from __future__ import annotations
+
+import functools
+import platform
+import sys
+import sysconfig
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from .bucket import Key
+from .compiler import matmul_precision
+from .digest import digest
+
+# Kernels are built for the CPU at hand. Only instruction sets count: the other flags (mitigations,
+# virtualisation) differ between equal machines.
+_INSTRUCTION_SETS = (
+    *("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "abm", "popcnt", "movbe", "adx", "gfni"),
+    *("asimd", "sve", "sme", "bf16", "i8mm", "fphp", "atomics"),
+)
+
+
+class Ambient(NamedTuple):
+    """Torch's state at a call, as far as it changes the generated code."""
+
+    device: torch.device
+    threads: int
+    autocast: torch.dtype | None
+    default_dtype: torch.dtype
+    matmul_precision: str
+    deterministic: bool
+
+    @classmethod
+    def now(cls, device: torch.device) -> Ambient:
+        cast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+        return cls(
+            device,
+            torch.get_num_threads(),
+            torch.get_autocast_dtype(device.type) if cast else None,
+            torch.get_default_dtype(),
+            matmul_precision(device),
+            torch.are_deterministic_algorithms_enabled(),
+        )
+
+    def machine(self) -> Key:
+        """What belongs to the install. A model with no bucket for it has to warm up afresh."""
+        key = {
+            "torch": str(torch.__version__),
+            "Python": f"{sys.version_info.major}.{sys.version_info.minor}{getattr(sys, 'abiflags', '')}",
+            "platform": " ".join((sysconfig.get_platform(), *platform.libc_ver())).strip(),
+        }
+        if self.device.type == "cpu":
+            return {**key, "device": _cpu(), "thread count": str(self.threads)}
+        return {**key, "device": _accelerator(self.device), "Triton": _triton()}
+
+    def state(self) -> Key:
+        """What a job may change from call to call."""
+        return {
+            "autocast": str(self.autocast or "off").removeprefix("torch."),
+            "default dtype": str(self.default_dtype).removeprefix("torch."),
+            "matmul precision": self.matmul_precision,
+            "deterministic algorithms": "on" if self.deterministic else "off",
+        }
+
+
+@functools.cache
+def _cpu() -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        flags = next(line for line in lines if line.startswith(("flags", "Features"))).split()
+        features = sorted(flag for flag in flags if flag.startswith(_INSTRUCTION_SETS))
+    except (OSError, StopIteration):
+        features = [platform.processor()]
+    return f"cpu ({torch.backends.cpu.get_cpu_capability()}, instruction sets {digest(features)[:8]})"
+
+
+@functools.cache
+def _accelerator(device: torch.device) -> str:
+    """With the index, because generated GPU code names its device."""
+    name = getattr(getattr(torch, device.type, None), "get_device_name", None)
+    return f"{device} ({name(device)})" if name else str(device)
+
+
+@functools.cache
+def _triton() -> str:
+    try:
+        import triton
+    except ImportError:
+        return "not installed"
+    return str(triton.__version__)

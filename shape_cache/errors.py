@@ -1,0 +1,29 @@
+"""The exceptions of the package."""
+
+
+class ShapeCacheError(Exception):
+    """Base of the errors that reach a caller."""
+
+
+class SettingError(ShapeCacheError, ValueError):
+    """A setting is unknown, of the wrong type or out of range."""
+
+
+class MissError(ShapeCacheError, RuntimeError):
+    """A call had no bucket, and `on_miss = error` forbids running it eagerly."""
+
+
+class Miss(Exception):
+    """A call cannot run compiled. Dispatch catches this and reports its message as the reason."""
+
+
+class OverLimit(Miss):
+    """A build was refused by `max_graphs`."""
+
+
+def summary(error: BaseException) -> str:
+    """An error's type and first line, short enough to stand in a reason."""
+    lines = str(error).strip().splitlines() or [""]
+    if isinstance(error, Miss):
+        return lines[0]
+    return f"{type(error).__name__}: {lines[0][:240]}".rstrip(":. ")

@@ -1,0 +1,119 @@
+"""Runs a call through a live bucket. On its first use the bucket is verified and then stored."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from torch import Tensor
+
+from .call import Call
+from .compiler import REJECTED, Frame, Program, Trace, serving
+from .errors import Miss, summary
+from .leaves import map_leaves
+from .region import Bucket, Region
+from .run import Run
+from .verification import Reference
+
+
+def run_live(run: Run, region: Region, call: Call) -> Any:
+    """The block's result, or REJECTED if no live bucket serves the call. After a Miss its inputs are untouched."""
+    frame = None
+    for bucket in region.covering(call):
+        for trace in region.traces:
+            if bucket.program and trace.digest == bucket.header.graph:
+                frame = frame or call.frame()
+                result = _use(run, region, bucket, bucket.program, trace, call, frame)
+                if result is not REJECTED:
+                    return result
+    return REJECTED
+
+
+def _use(run: Run, region: Region, bucket: Bucket, program: Program, trace: Trace, call: Call, frame: Frame) -> Any:
+    if bucket in run.failed_buckets:
+        raise Miss(run.failed_buckets[bucket])
+    # An unbacked graph was traced as if the batch were not 1, so batch 1 gets a check of its own.
+    single = call.shapes.sizes.get(call.shapes.batch or "") == 1 if len(bucket.verified) < 2 else True
+    reference = None
+    if run.settings.verify and single not in bucket.verified and not call.runs_foreign_code:
+        if not trace.accepts(frame):
+            return REJECTED
+        with run.waiting():
+            reference = Reference.of(call)
+    try:
+        result = _execute(program, trace, call, frame)
+    except Exception as error:
+        if isinstance(error, Miss) or call.host.must_raise(error):
+            raise
+        run.failed_buckets[bucket] = f"its bucket failed when it ran ({summary(error)})"
+        raise Miss(run.failed_buckets[bucket]) from None
+    if result is REJECTED:
+        return result
+    if reference:
+        if mismatch := reference.mismatch(call, result):
+            reference.undo(call)
+            raise Miss(_retire(run, region, bucket, mismatch))
+        bucket.verified.add(single)
+    if bucket.unsaved:
+        _save(run, region, bucket, program)
+    bucket.hits += 1
+    run.ran_compiled()
+    return result
+
+
+def _execute(program: Program, trace: Trace, call: Call, frame: Frame) -> Any:
+    overwritten = trace.overwrites.inputs.values()
+    for name in overwritten:
+        if other := _sharing_memory(call, name):
+            if not trace.accepts(frame):
+                return REJECTED
+            raise Miss(f"it overwrites {name}, which shares memory with {other}")
+    with serving(call.call_opaque):
+        result = trace.run(frame, program)
+    if result is REJECTED:
+        return result
+    for name in overwritten:
+        if frame.tensors[name].data_ptr() != call.tensors[name].data_ptr():  # the frame had a copy
+            call.tensors[name].copy_(frame.tensors[name])
+    originals = {id(frame.tensors[name]): tensor for name, tensor in call.tensors.items()}
+    return map_leaves(result, "", lambda _, leaf: originals.get(id(leaf), leaf))
+
+
+def _sharing_memory(call: Call, name: str) -> str | None:
+    tensor = call.tensors.get(name)
+    if tensor is None:  # the trace is of a call with other arguments
+        return None
+    start, end = _extent(tensor)
+    for other_name, other in call.tensors.items():
+        if other is not tensor and other.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr():
+            other_start, other_end = _extent(other)
+            if other_start < end and start < other_end:
+                return other_name
+    return None
+
+
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+def _retire(run: Run, region: Region, bucket: Bucket, mismatch: str) -> str:
+    reason = f"its bucket was retired, because {mismatch}"
+    with region.lock:
+        region.drop(bucket)
+        run.model.retired.add(bucket.header.id)
+        for trace in region.traces:
+            if trace.digest == bucket.header.graph:
+                trace.failure = reason
+    with contextlib.suppress(OSError):  # from a read-only store it is restored, and retired, once a process
+        run.model.store.remove(bucket.header)
+    return reason
+
+
+def _save(run: Run, region: Region, bucket: Bucket, program: Program) -> None:
+    bucket.unsaved = False
+    try:
+        with run.waiting():
+            run.model.store.write(bucket.header, program.blobs())
+    except Exception as error:
+        run.note(f"The store did not take the bucket of {region.name}, so a restart will lose it ({summary(error)}).")

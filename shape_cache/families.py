@@ -1,0 +1,31 @@
+"""What is known about model families, by the names of their blocks' arguments.
+
+No model needs an entry. One saves a build (`SHARED_BY_BATCH`) or gives a reason better words.
+"""
+
+from __future__ import annotations
+
+# At batch 1, a first dimension that is the batch looks like one that is broadcast over it. These
+# arguments are taken to be broadcast. A wrong guess, either way, costs one build at a larger batch.
+SHARED_BY_BATCH = frozenset({"freqs", "rotary_emb", "rope", "pos", "pos_emb"})
+
+_TEXT = frozenset({"txt", "context", "encoder_hidden_states"})
+_DIMENSIONS = {
+    3: {1: "token count", 2: "feature width"},  # batch, tokens, features
+    4: {1: "channel count", 2: "height", 3: "width"},
+    5: {1: "channel count", 2: "frame count", 3: "height", 4: "width"},
+}
+_LATENTS = frozenset({"x", "img", "hidden_states", "sample", "input", "input_tensor"})
+
+
+def argument_of(leaf: str) -> str:
+    return leaf.split(".")[0]
+
+
+def dimension_words(leaf: str, dimension: int, rank: int) -> str:
+    """A user's name for one dimension of an argument, such as "the token count of img"."""
+    argument = argument_of(leaf)
+    if argument in _TEXT and (rank, dimension) == (3, 1):
+        return f"the prompt length ({leaf})"
+    words = _DIMENSIONS.get(rank, {}).get(dimension) if argument in _LATENTS | _TEXT else None
+    return f"the {words} of {leaf}" if words else f"dimension {dimension} of {leaf}"

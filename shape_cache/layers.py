@@ -1,0 +1,116 @@
+"""Weightless stand-ins for the layers that a host manages.
+
+A stand-in is traced in its layer's place. It puts one opaque operation in the graph, promising a
+shape and a dtype; when the graph runs, that operation calls the live layer.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .compiler.opaque import autocast_dtype, opaque
+
+
+class HiddenWeight:
+    """Stands where a weight was. Any use of it fails the trace; None could be taken for "no bias"."""
+
+
+class StandIn(nn.Module):
+    """Also stands in for a managed layer of unknown kind, whose call then fails the trace."""
+
+    sizes: ClassVar[tuple[str, ...]] = ()  # the attributes that fix the layer's weight shapes
+    live_path: str
+
+    def forward(self, input: Tensor) -> Tensor:
+        shape, dtype = self.result(input)
+        return opaque("layer", self.live_path, [input], shape, dtype)
+
+    def result(self, input: Tensor) -> tuple[list[int], torch.dtype]:
+        raise TypeError(f"the result of the layer {self.live_path} is not known")
+
+
+class Linear(StandIn, nn.Linear):
+    sizes = ("in_features", "out_features")
+
+    def result(self, input: Tensor) -> tuple[list[int], torch.dtype]:
+        if input.shape[-1] != self.in_features:  # makes the feature width a constant of the graph
+            raise ValueError(f"the input of {self.live_path} has the wrong width")
+        cast = autocast_dtype(input)
+        dtype = input.dtype if cast is None or input.dtype == torch.float64 else cast
+        return [*input.shape[:-1], self.out_features], dtype
+
+
+class _Mimic(StandIn):
+    """Takes its result's shape and dtype from torch's own function, which the compiler drops as unused."""
+
+    def result(self, input: Tensor) -> tuple[list[int], torch.dtype]:
+        output = self.mimic(input)
+        return list(output.shape), output.dtype
+
+    def mimic(self, input: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class _Norm(_Mimic):
+    def result(self, input: Tensor) -> tuple[list[int], torch.dtype]:
+        # Only autocast changes a norm's dtype, and tracing the mimic takes time on every restore.
+        return list(input.shape), input.dtype if autocast_dtype(input) is None else self.mimic(input).dtype
+
+
+class LayerNorm(_Norm, nn.LayerNorm):
+    sizes = ("normalized_shape", "elementwise_affine")
+
+    def mimic(self, input: Tensor) -> Tensor:
+        return functional.layer_norm(input, self.normalized_shape)
+
+
+class RMSNorm(_Norm, nn.RMSNorm):
+    sizes = ("normalized_shape", "elementwise_affine")
+
+    def mimic(self, input: Tensor) -> Tensor:
+        return functional.rms_norm(input, list(self.normalized_shape))
+
+
+class GroupNorm(_Norm, nn.GroupNorm):
+    sizes = ("num_channels", "affine")
+
+    def mimic(self, input: Tensor) -> Tensor:
+        return functional.group_norm(input, self.num_groups)
+
+
+class _Conv(_Mimic):
+    sizes = ("in_channels", "out_channels", "kernel_size", "groups")
+
+    def mimic(self: Any, input: Tensor) -> Tensor:
+        weight = input.new_empty((self.out_channels, self.in_channels // self.groups, *self.kernel_size))
+        output: Tensor = self._conv_forward(input, weight, None)
+        return output
+
+
+class Conv1d(_Conv, nn.Conv1d):
+    pass
+
+
+class Conv2d(_Conv, nn.Conv2d):
+    pass
+
+
+class Conv3d(_Conv, nn.Conv3d):
+    pass
+
+
+def layer_kind(layer: nn.Module) -> type[StandIn]:
+    kind = _kind_of_class(type(layer))
+    # Quantised linear layers often derive from Module alone.
+    return Linear if kind is StandIn and hasattr(layer, "in_features") and hasattr(layer, "out_features") else kind
+
+
+@functools.lru_cache(maxsize=256)
+def _kind_of_class(cls: type) -> type[StandIn]:
+    kinds: tuple[type[StandIn], ...] = (Linear, LayerNorm, RMSNorm, GroupNorm, Conv1d, Conv2d, Conv3d)
+    return next((kind for kind in kinds if issubclass(cls, kind.__bases__[-1])), StandIn)

@@ -1,0 +1,49 @@
+"""Walks nested arguments: tuples, lists, dicts and dataclasses."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+
+def leaves(value: Any, name: str = "") -> dict[str, Any]:
+    """Everything in `value` that is no container, under names such as `vec.0.shift`."""
+    items = _items(value)
+    if items is None:
+        return {name: value}
+    return {path: leaf for key, item in items for path, leaf in leaves(item, f"{name}.{key}").items()}
+
+
+def map_leaves(value: Any, name: str, replace: Callable[[str, Any], Any]) -> Any:
+    """`value` with its leaves replaced. Containers in which nothing changes are not copied."""
+    items = _items(value)
+    if items is None:
+        return replace(name, value)
+    old = dict(items)
+    new = {key: map_leaves(item, f"{name}.{key}", replace) for key, item in old.items()}
+    if all(new[key] is item for key, item in old.items()):
+        return value
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*new.values())
+    if isinstance(value, (tuple, list)):
+        return type(value)(new.values())
+    result = copy.copy(value)
+    for key, item in new.items():
+        if isinstance(result, dict):
+            result[key] = item
+        else:
+            object.__setattr__(result, key, item)
+    return result
+
+
+def _items(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    if isinstance(value, (tuple, list)):
+        fields = getattr(value, "_fields", None)
+        return zip(fields, value, strict=True) if fields else enumerate(value)
+    if isinstance(value, dict):
+        return value.items()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    return None

@@ -1,0 +1,83 @@
+"""What is known about one region under one key: its buckets, its traces, and what has failed."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from .bucket import Header, Key
+from .call import Call
+from .compiler import Program, Trace
+from .trie import GraphTrie
+
+# Traces beyond one a bucket. A block whose guards fail on every call must not be traced for ever.
+SPARE_TRACES = 32
+_REMEMBERED_SHAPES = 512
+_FAILED_SHAPES = 3  # after a block has failed to trace at this many shapes, the shapes are not the cause
+
+
+@dataclass(eq=False)
+class Bucket:
+    header: Header
+    program: Program | None = None  # None while it is only in the store
+    unsaved: bool = False
+    verified: set[bool] = field(default_factory=set)  # at batch 1 (True), above it (False)
+    hits: int = 0
+
+
+class Region:
+    """Changes are made under `lock`, and replace the lists, so that readers need no lock."""
+
+    def __init__(self, name: str, key: Key) -> None:
+        self.name, self.key = name, key
+        self.lock = threading.RLock()
+        self.traces: list[Trace] = []
+        self.backed_because: str | None = None  # why an unbacked batch is not tried again
+        self._trace_failures: dict[Hashable, dict[Hashable, str]] = {}
+        self._set_buckets([])
+
+    def covering(self, call: Call) -> list[Bucket]:
+        remembered = self._covering
+        buckets = remembered.get(call.signature)
+        if buckets is None:
+            if len(remembered) >= _REMEMBERED_SHAPES:
+                remembered.clear()
+            buckets = [bucket for bucket in self.buckets if bucket.header.coverage.covers(call.shapes)]
+            remembered[call.signature] = buckets
+        return buckets
+
+    def refresh(self, stored: list[Header]) -> None:
+        """Takes in what the store holds now, and drops traces that torch has forgotten."""
+        live = {bucket.header.id: bucket for bucket in self.buckets if bucket.program}
+        known = {header.id: Bucket(header) for header in stored if header.key == self.key} | live
+        if known.keys() != {bucket.header.id for bucket in self.buckets}:
+            self._set_buckets(list(known.values()))
+        self.traces = [trace for trace in self.traces if trace.alive]
+
+    def add(self, bucket: Bucket) -> None:
+        self._set_buckets([*(other for other in self.buckets if other.header.id != bucket.header.id), bucket])
+
+    def drop(self, bucket: Bucket) -> None:
+        self._set_buckets([other for other in self.buckets if other is not bucket])
+
+    @property
+    def spare_traces(self) -> int:
+        return SPARE_TRACES + sum(bucket.program is not None for bucket in self.buckets) - len(self.traces)
+
+    def trace_failure(self, call: Call) -> str | None:
+        failures = self._trace_failures.get(call.circumstances, {}) if self._trace_failures else {}
+        return next(iter(failures.values())) if len(failures) >= _FAILED_SHAPES else failures.get(call.signature)
+
+    def remember_trace_failure(self, call: Call, reason: str) -> None:
+        if len(self._trace_failures) >= _REMEMBERED_SHAPES:
+            self._trace_failures.clear()
+        self._trace_failures.setdefault(call.circumstances, {})[call.signature] = reason
+
+    def forget_trace_failures(self) -> None:
+        self._trace_failures.clear()
+
+    def _set_buckets(self, buckets: list[Bucket]) -> None:
+        self.buckets = buckets
+        self.trie = GraphTrie(bucket.header.steps for bucket in buckets)
+        self._covering: dict[Hashable, list[Bucket]] = {}

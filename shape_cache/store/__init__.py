@@ -1,0 +1,7 @@
+"""Where buckets are kept. A new kind of store implements `Store` in a module beside `local`."""
+
+from .bucket_file import FORMAT
+from .interface import Blobs, Listing, Store, UnreadableBucket
+from .local import LocalStore, store_folder
+
+__all__ = ["FORMAT", "Blobs", "Listing", "LocalStore", "Store", "UnreadableBucket", "store_folder"]

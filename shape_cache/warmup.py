@@ -1,0 +1,51 @@
+"""The stored count of a model's runs, and whether it makes a run frozen."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from .bucket import Header, Key
+from .digest import digest
+from .errors import summary
+from .model import ModelCache
+from .settings import LIMITS, Settings
+
+
+class Warmup:
+    """Runs are counted per install as well, so that machines that share a store warm up each for itself."""
+
+    def __init__(self, model: ModelCache, install: Key, note: Callable[[str], None]) -> None:
+        self._model, self._install, self._note = model, install, note
+        self.name = (model.plan.model_hash, digest(install))
+
+    def begin(self, settings: Settings, stored: Callable[[], list[Header]]) -> bool:
+        """Whether the run that starts now is frozen."""
+        freeze, needed = settings.freeze_after_warmup, settings.warmup_runs
+        if freeze and needed == 0:
+            return True
+        if not (self._any_usable(self._model.live_headers()) or self._any_usable(stored())):
+            self._write(0)  # from here on, a missing count means a lost one
+            if freeze:
+                self._note("Freeze is on, but this model has no usable bucket, so it warms up afresh.")
+            return False
+        if not freeze:
+            return False
+        count = self._model.store.read_runs(*self.name)
+        # A count that cannot be kept would never reach `warmup_runs`, and freeze would never hold.
+        return count is None or count >= needed or not self._write(count)
+
+    def count_run(self) -> None:
+        count = self._model.store.read_runs(*self.name)
+        if count is not None and count < LIMITS["warmup_runs"][1]:
+            self._write(count + 1)
+
+    def _any_usable(self, headers: list[Header]) -> bool:
+        return any(self._install.items() <= header.key.items() for header in headers)
+
+    def _write(self, count: int) -> bool:
+        try:
+            self._model.store.write_runs(*self.name, count)
+        except OSError as error:
+            self._note(f"The store cannot be written, so this run is not counted ({summary(error)}).")
+            return False
+        return True
