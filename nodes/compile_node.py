@@ -1,0 +1,68 @@
+"""The Compile node."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..shape_cache.settings import CHOICES, LIMITS, Settings
+from .wrappers import compiled_clone
+
+# In the order of the node's widgets, which saved workflows depend on: add new ones at the end.
+_TOOLTIPS = {
+    "dynamic": "On: one build covers every resolution, frame count and prompt length. Off: one build for each size.",
+    "unbacked": "On: one build covers every batch size, with or without guidance. "
+    "Off: batch 1 is built apart from larger batches (with dynamic off, each batch size is).",
+    "duck_shape": "On: sizes that happen to be equal in the first job are taken to be always equal, "
+    "and a job where they differ needs another build. Acts only with dynamic.",
+    "freeze_after_warmup": "On: once this model has had its warm-up runs, nothing more is built. "
+    "A job that is not warm runs uncompiled at once.",
+    "warmup_runs": "How many finished jobs warm the model up before freeze holds. "
+    "Jobs before the switch and before a restart count. 0: never build.",
+    "on_miss": "What a job does when it is not warm and may not build (frozen, or over max_graphs). "
+    "eager: run uncompiled. error: stop with a message.",
+    "max_graphs": "The most builds kept for each kind of block. Past it, new shapes follow on_miss.",
+    "size_oblivious": "Experimental. On: a size of 1 is not built apart from larger sizes. Acts only with dynamic.",
+    "scope": "blocks: compile each kind of repeated block once, which is quick to build. "
+    "whole: compile the model as one graph.",
+    "mode": "max-autotune tries more kernels: a longer build, and maybe a faster job.",
+    "background": "Has no effect yet: the job waits for its build either way.",
+    "verify": "On: compare a build with the uncompiled block when it is first used, and drop it if they differ.",
+}
+_ESSENTIAL = ("dynamic", "unbacked", "duck_shape", "freeze_after_warmup")
+
+
+class ShapeCacheCompile(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="ShapeCacheCompile",
+            display_name="Compile (Shape Cache)",
+            category="Shape Cache",
+            description="Compiles the model once for all sizes and keeps the result on disk. "
+            "Put it between a loader and a sampler; LoRAs may come before or after it.",
+            search_aliases=["torch compile", "torch.compile", "inductor"],
+            inputs=[io.Model.Input("model", tooltip="The model to compile."), *map(_input, _TOOLTIPS)],
+            outputs=[io.Model.Output(tooltip="The same model, compiled when it is sampled.")],
+            hidden=[io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
+        return io.NodeOutput(compiled_clone(model, cls.hidden.unique_id, Settings.named(settings)))
+
+
+def _input(name: str) -> Any:
+    advanced = name not in _ESSENTIAL
+    common = {
+        "default": getattr(Settings, name),
+        "tooltip": _TOOLTIPS[name],
+        "optional": advanced,
+        "advanced": advanced,
+    }
+    if name in LIMITS:
+        return io.Int.Input(name, min=LIMITS[name][0], max=LIMITS[name][1], **common)
+    if name in CHOICES:
+        return io.Combo.Input(name, options=list(CHOICES[name]), **common)
+    return io.Boolean.Input(name, **common)

@@ -1,0 +1,44 @@
+"""Finds the cache for a loaded model: one for each model hash and policy, whichever node asks."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from pathlib import Path, PurePath
+from typing import Any
+
+import folder_paths
+from torch import nn
+
+from ..shape_cache.discovery import Plan, discover
+from ..shape_cache.model import ModelCache
+from ..shape_cache.settings import Policy
+from ..shape_cache.store import LocalStore, store_folder
+from .host import ComfyHost
+
+
+class Models:
+    def __init__(self) -> None:
+        self._host = ComfyHost()
+        self._plans: weakref.WeakKeyDictionary[nn.Module, dict[str, Plan]] = weakref.WeakKeyDictionary()
+        self._caches: dict[tuple[Plan, Policy], ModelCache] = {}
+
+    @functools.cached_property
+    def _store(self) -> LocalStore:
+        # A bucket is executable code, and ComfyUI's routes cannot write to user folders that start with "__".
+        return LocalStore(store_folder(Path(folder_paths.get_user_directory()) / "__shape_cache"))
+
+    def cache_for(self, patcher: Any, policy: Policy) -> ModelCache:
+        denoiser = patcher.model.diffusion_model
+        plans = self._plans.setdefault(denoiser, {})
+        if policy.scope not in plans:
+            plans[policy.scope] = discover(denoiser, self._host, policy.scope)
+        plan = plans[policy.scope]
+        cache = self._caches.setdefault((plan, policy), ModelCache(plan, policy, self._host, self._store))
+        match getattr(patcher, "cached_patcher_init", None):
+            case (_, (str(path), *_), *_):  # what the core loaders leave
+                cache.labels.add(PurePath(path).name)
+        return cache
+
+    def all(self) -> list[ModelCache]:
+        return list(self._caches.values())

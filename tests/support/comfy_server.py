@@ -1,0 +1,129 @@
+"""A real ComfyUI server on loopback, with a copy of the pack in a `custom_nodes` folder of its own."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from . import ROOT
+
+_TIMEOUT = 600
+_http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def find_comfyui():
+    """`COMFYUI_PATH`, else the install around the pack, else comfy-cli's default. None if there is none."""
+    if named := os.environ.get("COMFYUI_PATH"):
+        if not (Path(named) / "main.py").is_file():
+            raise FileNotFoundError(f"COMFYUI_PATH is {named}, which has no main.py")
+        return Path(named).absolute()
+    places = (*ROOT.parents[1:2], Path.home() / "comfy" / "ComfyUI", Path.home() / "Documents" / "comfy" / "ComfyUI")
+    return next((place for place in places if (place / "comfy" / "model_patcher.py").is_file()), None)
+
+
+def write_checkpoints(comfyui, folder):
+    subprocess.run([sys.executable, Path(__file__).with_name("checkpoints.py"), folder], cwd=comfyui, check=True)
+    return folder
+
+
+@dataclass
+class Job:
+    id: str
+    error: dict | None
+    latents: dict  # by the id of the node that saved them
+    runs: list  # from the status route
+    builds: int
+    traces: int
+    compiler_runs: int
+    seconds: float
+
+    @property
+    def run(self):
+        (run,) = self.runs
+        return run
+
+
+class Server:
+    """Each start has an empty Inductor folder. The store is `user/__shape_cache` under `folder`."""
+
+    def __init__(self, comfyui, folder, models, pack_name="shape-cache"):
+        self.comfyui, self.folder, self.models = comfyui, folder, models
+        self.store = folder / "user" / "__shape_cache"
+        self._log = folder / "server.log"
+        pack = folder / "custom_nodes" / pack_name
+        for part in ("nodes", "shape_cache"):
+            shutil.copytree(ROOT / part, pack / part)
+        shutil.copy(ROOT / "__init__.py", pack)
+        shutil.copytree(Path(__file__).with_name("probe_pack"), folder / "custom_nodes" / "probe_pack")
+
+    @contextlib.contextmanager
+    def running(self, *flags, **environment):
+        with socket.socket() as free:
+            free.bind(("127.0.0.1", 0))
+            self.port = free.getsockname()[1]
+        command = [sys.executable, "main.py", "--listen", "127.0.0.1", "--port", str(self.port), "--cpu"]
+        command += ["--base-directory", self.folder, "--models-directory", self.models, "--disable-api-nodes"]
+        command += ["--database-url", "sqlite:///:memory:", "--fp32-unet", "--use-pytorch-cross-attention", *flags]
+        inherited = {name: value for name, value in os.environ.items() if name != "SHAPE_CACHE_DIR"}
+        environment = {**inherited, "TORCHINDUCTOR_CACHE_DIR": tempfile.mkdtemp(dir=self.folder), **environment}
+        with open(self._log, "wb") as log:
+            self._process = subprocess.Popen(command, cwd=self.comfyui, env=environment, stdout=log, stderr=log)
+        try:
+            self._wait_for(self._is_up)
+            yield self
+        finally:
+            self._process.kill()  # no orderly shutdown: nothing may depend on one
+            self._process.wait()
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def request(self, route, body=None):
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{self.port}{route}", data, {"Content-Type": "application/json"}
+        )
+        with _http.open(request, timeout=_TIMEOUT) as response:
+            return json.loads(response.read() or "null")
+
+    def submit(self, workflow):
+        before = self.request("/probe/counts")
+        id = self.request("/prompt", {"prompt": workflow})["prompt_id"]
+        history = self._wait_for(lambda: self.request(f"/history/{id}").get(id))
+        messages = dict(history["status"]["messages"])
+        times = [message["timestamp"] for message in messages.values()]
+        return Job(
+            id=id,
+            error=messages.get("execution_error") or messages.get("execution_interrupted"),
+            latents={
+                node: load_file(self.folder / "output" / output["latents"][0]["filename"])["latent_tensor"]
+                for node, output in history["outputs"].items()
+            },
+            runs=[run for run in self.request("/shape_cache/status")["runs"] if run["prompt_id"] == id],
+            seconds=(max(times) - min(times)) / 1000,
+            **{name: count - before[name] for name, count in self.request("/probe/counts").items()},
+        )
+
+    def _is_up(self):
+        with contextlib.suppress(urllib.error.URLError, ConnectionError):
+            return self.request("/system_stats")
+
+    def _wait_for(self, condition):
+        deadline = time.monotonic() + _TIMEOUT
+        while not (result := condition()):
+            if self._process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"ComfyUI has stopped or hangs:\n{self.log[-4000:]}")
+            time.sleep(0.1)
+        return result

@@ -1,0 +1,143 @@
+"""Test-only ComfyUI nodes and routes. It is installed beside the pack, and knows nothing of it."""
+
+import ctypes
+import sys
+import weakref
+
+import torch
+
+from .counting import counts
+
+_denoisers = weakref.WeakSet()
+
+
+class Node:
+    FUNCTION = "run"
+    CATEGORY = "tests"
+    RETURN_TYPES = ("MODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",), "strength": ("FLOAT", {})}}
+
+
+class RandomPrompt(Node):
+    RETURN_TYPES = ("CONDITIONING",)
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {name: ("INT", {}) for name in ("tokens", "width", "seed")}}
+
+    def run(self, tokens, width, seed):
+        generator = torch.Generator().manual_seed(seed)
+        text, pooled = torch.randn(1, tokens, width, generator=generator), torch.randn(1, 32, generator=generator)
+        return ([[text, {"pooled_output": pooled}]],)
+
+
+class UntraceableWeights(Node):
+    """Scales every third layer's weight in each forward, through a ctypes call as dynamic VRAM makes them."""
+
+    def run(self, model, strength):
+        def scale(weight):
+            return weight * ctypes.cast(ctypes.pointer(ctypes.c_double(strength)), ctypes.POINTER(ctypes.c_double))[0]
+
+        model = model.clone()
+        keys = [key for key in model.model.state_dict() if "blocks." in key and key.endswith(".weight")]
+        for key in keys[::3]:
+            model.add_weight_wrapper(key, scale)
+        return (model,)
+
+
+class AttentionPatch(Node):
+    def run(self, model, strength):
+        model = model.clone()
+        model.set_model_attn1_output_patch(lambda attention, options: attention * strength)
+        return (model,)
+
+
+class AttentionOverride(Node):
+    """Reads values that change with each step and each block."""
+
+    def run(self, model, strength):
+        def override(function, *args, **kwargs):
+            options = kwargs["transformer_options"]
+            return function(*args, **kwargs) * (strength + float(options["sigmas"][0]) + options["block_index"] / 4)
+
+        model = model.clone()
+        model.model_options["transformer_options"]["optimized_attention_override"] = override
+        return (model,)
+
+
+class CancelInLayer(Node):
+    """Presses cancel from inside a block, as a user could at that moment."""
+
+    def run(self, model, strength):
+        import comfy.model_management
+
+        def cancel(weight):
+            comfy.model_management.interrupt_current_processing()
+            return weight
+
+        model = model.clone()
+        model.add_weight_wrapper("diffusion_model.double_blocks.0.img_attn.qkv.weight", cancel)
+        return (model,)
+
+
+class Watch(Node):
+    def run(self, model, strength):
+        _denoisers.add(model.model.diffusion_model)
+        return (model,)
+
+
+class Fail(Node):
+    RETURN_TYPES = ("LATENT",)
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"samples": ("LATENT",)}}
+
+    def run(self, samples):
+        raise RuntimeError("a node after the sampler failed")
+
+
+def _state():
+    """All that a compile node could leave behind, in the watched models and in torch."""
+    from torch._dynamo import config as dynamo
+    from torch._functorch import config as autograd
+    from torch._inductor import config as inductor
+    from torch.fx.experimental import _config as shapes
+
+    return {
+        "models": [
+            {
+                "keys": list(denoiser.state_dict()),
+                "modules": [
+                    [name, type(part).__qualname__, "forward" in vars(part), len(part._forward_hooks)]
+                    for name, part in denoiser.named_modules()
+                ],
+            }
+            for denoiser in _denoisers
+        ],
+        "torch": {
+            f"{config.__name__}.{name}": value
+            for config in (dynamo, autograd, inductor, shapes)
+            for name, value in config.get_config_copy().items()
+            if isinstance(value, (bool, int, float, str))
+        },
+    }
+
+
+if "server" in sys.modules:
+    from aiohttp import web
+    from server import PromptServer
+
+    @PromptServer.instance.routes.get("/probe/counts")
+    async def _counts(request):
+        return web.json_response(counts())
+
+    @PromptServer.instance.routes.get("/probe/state")
+    async def _leftovers(request):
+        return web.json_response(_state())
+
+
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in Node.__subclasses__()}

@@ -1,0 +1,29 @@
+"""Counts work at Inductor and at the compiler, with no help from Shape Cache."""
+
+import re
+import sys
+from pathlib import Path
+
+_COMPILER = re.compile(r"(g\+\+|gcc|c\+\+|cc|clang(\+\+)?|cl|ptxas)(-\d+)?(\.exe)?")
+_launches = []
+
+
+def _audit(event, arguments):
+    if event == "subprocess.Popen":
+        command = arguments[1].split() if isinstance(arguments[1], str) else arguments[1]
+        if _COMPILER.fullmatch(Path(command[0]).name):
+            _launches.append(command[0])
+
+
+sys.addaudithook(_audit)
+
+
+def counts():
+    """Graphs that Inductor generated code for, graphs that Dynamo traced, and compiler processes started."""
+    # Read, never imported: an import would do a part of a restore's work ahead of it.
+    timings = getattr(sys.modules.get("torch._dynamo.utils"), "compilation_time_metrics", {})
+    return {
+        "builds": len(timings.get("GraphLowering.codegen", ())),
+        "traces": len(timings.get("_compile.compile_inner", ())),
+        "compiler_runs": len(_launches),
+    }
