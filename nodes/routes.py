@@ -8,6 +8,8 @@ from .state import models, report
 
 
 def add_routes(routes: web.RouteTableDef) -> None:
-    @routes.get("/shape_cache/status")
-    async def status(request: web.Request) -> web.Response:
-        return web.json_response(report.to_json(models.all()))
+    routes.get("/shape_cache/status")(_status)
+
+
+async def _status(request: web.Request) -> web.Response:
+    return web.json_response(report.to_json(models.all()))

@@ -71,7 +71,8 @@ def _configuration(module: nn.Module, host: Host) -> dict[str, str]:
     if host.manages(module):
         return {}
     state = vars(module)
-    values = {name: state[name] for name in _constructor_arguments(type(module)) if name in state}
+    cls: type = type(module)
+    values = {name: state[name] for name in _constructor_arguments(cls) if name in state}
     config = getattr(module, "config", None)
     if isinstance(config, Mapping):
         values.update(config)

@@ -40,6 +40,7 @@ def build(run: Run, region: Region, call: Call) -> None:
     header = Header(region.key, region.name, trace.digest, built.coverage, trace.steps, seconds, backed_because)
     trace.made_for = header.id
     region.add(Bucket(header, built.program, unsaved=True))
+    run.model.unusable.pop(header.id, None)
     run.made_live(region, header, built=True)
     if why:
         run.note(f"{region.name} was built again: {why}.")
@@ -65,8 +66,8 @@ def _record(run: Run, region: Region, call: Call, *, build: bool) -> tuple[Trace
         return trace, trace.record(call.frame(), call.shapes, unbacked, build=build)
 
     obstacle = failed = None
-    if run.settings.unbacked and call.shapes.batch:
-        obstacle = region.backed_because or unbacked_obstacle(call.shapes.sizes[call.shapes.batch])
+    if run.settings.unbacked and call.batch is not None:
+        obstacle = region.backed_because or unbacked_obstacle(call.batch)
         if obstacle is None:
             try:
                 trace, built = attempt(_batched_leaves(region, call))
@@ -88,8 +89,8 @@ def _record(run: Run, region: Region, call: Call, *, build: bool) -> tuple[Trace
 def _batched_leaves(region: Region, call: Call) -> list[str]:
     """The tensors whose first dimension is the batch. Above batch 1 the sizes tell; at 1 it takes a guess."""
     sizes, first = call.shapes.sizes, call.shapes.batch or ""
-    leaves = [leaf for leaf in call.tensors if sizes.get(f"{leaf}:0") == sizes[first]]
-    if sizes[first] > 1:
+    leaves = [leaf for leaf in call.tensors if sizes.get(f"{leaf}:0") == call.batch]
+    if call.batch != 1:
         return leaves
     for coverage in (bucket.header.coverage for bucket in region.buckets):
         if coverage.unbacked and coverage.example.sizes.get(first, 1) > 1:

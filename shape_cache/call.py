@@ -39,6 +39,10 @@ class Call:
         self.device = next((tensor.device for tensor in self.tensors.values()), torch.device("cpu"))
         self.ambient = Ambient.now(self.device)
 
+    @property
+    def batch(self) -> int | None:
+        return next((tensor.shape[0] for tensor in self.tensors.values() if tensor.ndim), None)
+
     def eager(self) -> Any:
         return self.forward(*self.args, **self.kwargs)
 
@@ -137,7 +141,7 @@ class Call:
                 made[id(tensor)] = replace(name, tensor)
 
         def leaf(name: str, value: Any) -> Any:
-            return made[id(value)] if isinstance(value, Tensor) else sizes.get(name, value)
+            return made[id(value)] if isinstance(value, Tensor) else _resized(value, sizes.get(name))
 
         def argument(name: str, value: Any) -> Any:
             return options if name == self.host.options_argument else map_leaves(value, name, leaf)
@@ -155,8 +159,12 @@ def _standard_layout(name: str, tensor: Tensor) -> Tensor:
     return tensor.view(-1).view(tensor.shape).detach()
 
 
+def _resized(value: Any, size: int | None) -> Any:
+    return size if type(value) is int and size is not None else value
+
+
 def _code_of(forward: Callable[..., Any]) -> Hashable:
-    return getattr(forward, "__code__", type(forward))
+    return getattr(forward, "__code__", None) or type(forward).__qualname__
 
 
 @functools.lru_cache(maxsize=1024)

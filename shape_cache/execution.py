@@ -33,7 +33,7 @@ def _use(run: Run, region: Region, bucket: Bucket, program: Program, trace: Trac
     if bucket in run.failed_buckets:
         raise Miss(run.failed_buckets[bucket])
     # An unbacked graph was traced as if the batch were not 1, so batch 1 gets a check of its own.
-    single = call.shapes.sizes.get(call.shapes.batch or "") == 1 if len(bucket.verified) < 2 else True
+    single = call.batch == 1
     reference = None
     if run.settings.verify and single not in bucket.verified and not call.runs_foreign_code:
         if not trace.accepts(frame):
@@ -45,8 +45,7 @@ def _use(run: Run, region: Region, bucket: Bucket, program: Program, trace: Trac
     except Exception as error:
         if isinstance(error, Miss) or call.host.must_raise(error):
             raise
-        run.failed_buckets[bucket] = f"its bucket failed when it ran ({summary(error)})"
-        raise Miss(run.failed_buckets[bucket]) from None
+        raise Miss(_set_aside(run, region, bucket, call, error)) from None
     if result is REJECTED:
         return result
     if reference:
@@ -97,11 +96,21 @@ def _extent(tensor: Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
+def _set_aside(run: Run, region: Region, bucket: Bucket, call: Call, error: Exception) -> str:
+    """For this run only, since the cause may be the job's. A bucket that never ran may blame its unbacked batch."""
+    reason = run.failed_buckets[bucket] = f"its bucket failed when it ran ({summary(error)})"
+    if bucket.unsaved and bucket.header.coverage.unbacked and not call.runs_foreign_code:
+        with region.lock:
+            region.backed_because = f"with an unbacked one {reason}"
+            region.drop(bucket)
+    return reason
+
+
 def _retire(run: Run, region: Region, bucket: Bucket, mismatch: str) -> str:
     reason = f"its bucket was retired, because {mismatch}"
     with region.lock:
         region.drop(bucket)
-        run.model.retired.add(bucket.header.id)
+        run.model.unusable[bucket.header.id] = f"A stored bucket of {region.name} was retired, because {mismatch}."
         for trace in region.traces:
             if trace.digest == bucket.header.graph:
                 trace.failure = reason

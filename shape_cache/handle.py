@@ -105,6 +105,6 @@ class Handle:
     def _call_block(self, plan: RegionPlan, *call: Any) -> Any:
         if run := self._run.get():
             return dispatch(run, plan, *call)
-        # Reached past the model's `forward`, as by a VAE's `decode`. One block is no whole job, so it must not end a warm-up.
+        # Reached past the model's `forward`, as by a VAE's `decode`. One block must not end a warm-up.
         with self._running(counts=False):
             return self._call_block(plan, *call)

@@ -105,7 +105,8 @@ class Conv3d(_Conv, nn.Conv3d):
 
 
 def layer_kind(layer: nn.Module) -> type[StandIn]:
-    kind = _kind_of_class(type(layer))
+    cls: type = type(layer)
+    kind = _kind_of_class(cls)
     # Quantised linear layers often derive from Module alone.
     return Linear if kind is StandIn and hasattr(layer, "in_features") and hasattr(layer, "out_features") else kind
 

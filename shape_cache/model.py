@@ -17,7 +17,7 @@ class ModelCache:
     def __init__(self, plan: Plan, policy: Policy, host: Host, store: Store) -> None:
         self.plan, self.policy, self.host, self.store = plan, policy, host, store
         self.labels: set[str] = set()  # file names seen with this hash
-        self.retired: set[str] = set()  # ids of buckets that must not be restored again
+        self.unusable: dict[str, str] = {}  # by id: why an intact bucket is not restored again
         self._regions: dict[tuple[str, Ambient], Region] = {}
         self._install_keys: dict[Ambient, Key] = {}
 

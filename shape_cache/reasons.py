@@ -14,7 +14,8 @@ def why_not_warm(run: Run, region: Region, call: Call, trace: Trace | None) -> s
     if not region.buckets:
         others = [header.key for header in run.stored_headers() if header.key.get("region") == region.key["region"]]
         changes = [key_changes(key, region.key) for key in others if key != region.key]
-        return ", and ".join(min(changes, key=len)) if changes else None
+        nearest: list[str] = min(changes, key=len, default=[])
+        return ", and ".join(nearest) or None
     divergence = region.trie.divergence(trace.steps) if trace else None
     difference = _changed_state(region, call) if region.covering(call) else _changed_shapes(run, region, call)
     return (
@@ -33,5 +34,5 @@ def _changed_state(region: Region, call: Call) -> str | None:
     graphs = {bucket.header.graph for bucket in region.covering(call)}
     for trace in region.traces:
         if trace.digest in graphs and (name := trace.objection(call.frame())):
-            return f"{name} is not what it was when the bucket was built"
+            return f"{name} differs from what the bucket was built with"
     return None

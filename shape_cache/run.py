@@ -51,11 +51,14 @@ class Run:
                 self._stored = listing.headers
                 for problem in listing.problems:
                     self.note(problem)
-            return [header for header in self._stored if header.id not in self.model.retired]
+            for header in self._stored:
+                if reason := self.model.unusable.get(header.id):
+                    self.skip_stored(header, reason)
+            return self._stored
 
-    def unusable(self, header: Header, reason: str) -> None:
+    def skip_stored(self, header: Header, reason: str) -> None:
         with self._lock:
-            self._stored = [other for other in self.stored_headers() if other.id != header.id]
+            self._stored = [other for other in self._stored or () if other.id != header.id]
             self.note(reason)
 
     @contextlib.contextmanager

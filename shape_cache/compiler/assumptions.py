@@ -34,7 +34,7 @@ class Assumptions:
 
     def __init__(self, graph: fx.GraphModule, frame: Frame, shapes: Shapes) -> None:
         self._context: Any = torch._guards.TracingContext.get()
-        self._env = self._context.fake_mode.shape_env
+        self._env: Any = self._context.fake_mode.shape_env
         self._frame, self._shapes = frame, shapes
         self._sizes = dict(self._traced_sizes())  # by the name of the size: an int or a symbol
         self._names: dict[Any, str] = {}  # by symbol: the first size that has it
@@ -54,7 +54,7 @@ class Assumptions:
         return Coverage(replace(self._shapes, values=values), unbacked, list(conditions.values()))
 
     def _traced_sizes(self) -> Iterator[tuple[str, Any]]:
-        found = {}
+        found: dict[str, Any] = {}
         for tracked in self._env.tracked_fakes:
             name = self._frame.name_of(tracked.source)
             if isinstance(tracked.fake, Tensor) and name in self._shapes.tensors:

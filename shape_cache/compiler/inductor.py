@@ -15,7 +15,7 @@ from .versions import patched
 _MODES = {"default": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
 
-def build(graph: fx.GraphModule, inputs: Sequence[Any], mode: str) -> Program:
+def build(graph: fx.GraphModule, inputs: Sequence[Any], mode: str, *, unbacked: bool) -> Program:
     """Only Inductor's generated module is kept, without AOTAutograd's run-time wrappers around it.
 
     Those have nothing to do for a graph of plain tensors that records no gradients and changes no
@@ -41,6 +41,8 @@ def build(graph: fx.GraphModule, inputs: Sequence[Any], mode: str) -> Program:
             fx_graph_remote_cache=False,
             freezing=False,  # weights stay inputs
             fallback_random=True,  # the same random numbers as eager
+            # With an unbacked batch, Inductor mispredicts the strides of a convolution that it made channels-last.
+            layout_optimization=config.layout_optimization and not unbacked,
             cpp_wrapper=False,
             benchmark_harness=False,
         ),

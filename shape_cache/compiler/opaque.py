@@ -68,6 +68,5 @@ if not hasattr(torch.ops.shape_cache, "opaque"):
     )
     _library.impl("opaque", _run, "CompositeExplicitAutograd")
     torch.library.register_fake("shape_cache::opaque", _fake, lib=_library)
-    torch.ops.shape_cache.opaque.server = ContextVar("server")
 
-_server: ContextVar[Server] = torch.ops.shape_cache.opaque.server
+_server: ContextVar[Server] = vars(torch.ops.shape_cache.opaque).setdefault("server", ContextVar("server"))

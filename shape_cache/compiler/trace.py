@@ -88,6 +88,7 @@ class Trace:
 
         for name in unbacked:
             mark_unbacked_batch(frame.tensors[name])
+        _mark_channels_static(frame)
         backend = _Backend(inspect)
         try:
             with _tracing, _settings(self._policy), contextlib.suppress(_Accepted):
@@ -95,6 +96,8 @@ class Trace:
                 if self._call(compiled, frame, None) is REJECTED:
                     raise Miss("torch.compile is switched off in this process")
         except Exception as error:
+            if isinstance(_cause(error), torch.OutOfMemoryError):
+                raise _cause(error) from None
             log.debug("Tracing failed", exc_info=True)
             raise error if isinstance(error, Miss) else Miss(_trace_failure(error)) from None
         finally:
@@ -167,10 +170,13 @@ class Trace:
             raise Miss(f"its graph would not serve this very call ({differences[0]})")
         try:
             self.overwrites.defer(graph)
-            return Built(inductor.build(graph, inputs, self._policy.mode), assumptions.coverage(unbacked))
+            program = inductor.build(graph, inputs, self._policy.mode, unbacked=bool(unbacked))
+            return Built(program, assumptions.coverage(unbacked))
         except Exception as error:
+            if isinstance(_cause(error), torch.OutOfMemoryError):  # while tuning; the next job may have room
+                raise
             log.debug("Building failed", exc_info=True)
-            self.failure = f"its build failed ({summary(getattr(error, 'inner_exception', error))})"
+            self.failure = f"its build failed ({summary(_cause(error))})"
             return None
 
 
@@ -211,7 +217,26 @@ def _settings(policy: Policy) -> Iterator[None]:
         yield
 
 
+def _mark_channels_static(frame: Frame) -> None:
+    """Layers fix a feature size by themselves, but a group norm first asks about it and the batch together."""
+    widths = {part.num_channels for part in frame.block.modules() if isinstance(part, torch.nn.GroupNorm)}
+    first = next(iter(frame.tensors.values()))
+    if first.ndim > 3 and first.shape[1] in widths:
+        torch._dynamo.mark_static(first, 1)
+
+
+def _cause(error: Exception) -> Exception:
+    """The error inside Dynamo's and Inductor's wrappers."""
+    inner = getattr(error, "inner_exception", None)
+    return error if inner is None else _cause(inner)
+
+
 def _trace_failure(error: Exception) -> str:
     stack = "".join(traceback.format_list(getattr(error, "real_stack", None) or []))
     where = graphs.source_line(stack)
-    return f"torch cannot trace it as one graph ({summary(error)}{f', at {where}' if where else ''})"
+    cause = (
+        "it branches on a value that the graph does not know"
+        if "data-dependent" in str(error).lower()
+        else summary(error)
+    )
+    return f"torch cannot trace it as one graph ({cause}{f', at {where}' if where else ''})"

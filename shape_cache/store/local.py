@@ -40,7 +40,7 @@ class LocalStore:
         for path in self._files(model):
             try:
                 content = self._inspect(path)
-            except FileNotFoundError:
+            except FileNotFoundError:  # removed since the folder was listed
                 continue
             except OSError as error:
                 content = UnreadableBucket(f"cannot be read ({error.strerror})")

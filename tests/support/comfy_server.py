@@ -22,16 +22,6 @@ _TIMEOUT = 600
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def find_comfyui():
-    """`COMFYUI_PATH`, else the install around the pack, else comfy-cli's default. None if there is none."""
-    if named := os.environ.get("COMFYUI_PATH"):
-        if not (Path(named) / "main.py").is_file():
-            raise FileNotFoundError(f"COMFYUI_PATH is {named}, which has no main.py")
-        return Path(named).absolute()
-    places = (*ROOT.parents[1:2], Path.home() / "comfy" / "ComfyUI", Path.home() / "Documents" / "comfy" / "ComfyUI")
-    return next((place for place in places if (place / "comfy" / "model_patcher.py").is_file()), None)
-
-
 def write_checkpoints(comfyui, folder):
     subprocess.run([sys.executable, Path(__file__).with_name("checkpoints.py"), folder], cwd=comfyui, check=True)
     return folder
@@ -47,11 +37,21 @@ class Job:
     traces: int
     compiler_runs: int
     seconds: float
+    eager: "Job | None" = None  # these two are set by `submit_checked`
+    difference: float | None = None
 
     @property
     def run(self):
         (run,) = self.runs
         return run
+
+    @property
+    def compiled(self):
+        return self.run["compiled_calls"] > 0 and self.run["eager_calls"] == 0
+
+    @property
+    def reasons(self):
+        return " ".join(self.run["reasons"])
 
 
 class Server:

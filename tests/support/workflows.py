@@ -69,10 +69,13 @@ def bypassed(nodes):
     }
 
 
-def submit_and_compare(server, nodes):
-    """Runs the workflow, then its bypassed twin. Returns both jobs and the largest error between them."""
-    job, eager = server.submit(nodes), server.submit(bypassed(nodes))
+def submit_checked(server, nodes, bound=1e-4):
+    """Runs the workflow and then its bypassed twin, and checks that they give the same latents."""
+    job = server.submit(nodes)
     assert job.error is None, job.error
-    assert eager.error is None, eager.error
-    assert not eager.runs
-    return job, eager, max(relative_error(job.latents[id], latent) for id, latent in eager.latents.items())
+    job.eager = server.submit(bypassed(nodes))
+    assert job.eager.error is None, job.eager.error
+    assert not job.eager.runs
+    job.difference = max(relative_error(job.latents[id], latent) for id, latent in job.eager.latents.items())
+    assert job.difference < bound
+    return job

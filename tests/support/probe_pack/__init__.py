@@ -68,6 +68,36 @@ class AttentionOverride(Node):
         return (model,)
 
 
+class Autocast(Node):
+    def run(self, model, strength):
+        def under_autocast(apply_model, call):
+            with torch.autocast("cpu", torch.bfloat16):
+                return apply_model(call["input"], call["timestep"], **call["c"])
+
+        model = model.clone()
+        model.set_model_unet_function_wrapper(under_autocast)
+        return (model,)
+
+
+class CachedAttention(Node):
+    """Hands back a tensor that it keeps, as step caches do, which a graph must not then use as a buffer."""
+
+    def run(self, model, strength):
+        kept = {}
+
+        def override(function, *args, **kwargs):
+            options = kwargs["transformer_options"]
+            block = options["block_type"], options["block_index"], args[1].shape
+            if options["sigmas"][0] == options["sample_sigmas"][0]:
+                kept[block] = function(*args, **kwargs), args[2]
+            result, values = kept[block]
+            return result + values.mean() if options["block_index"] % 2 else result
+
+        model = model.clone()
+        model.model_options["transformer_options"]["optimized_attention_override"] = override
+        return (model,)
+
+
 class CancelInLayer(Node):
     """Presses cancel from inside a block, as a user could at that moment."""
 
@@ -100,31 +130,26 @@ class Fail(Node):
         raise RuntimeError("a node after the sampler failed")
 
 
-def _state():
-    """All that a compile node could leave behind, in the watched models and in torch."""
+def torch_settings():
     from torch._dynamo import config as dynamo
     from torch._functorch import config as autograd
     from torch._inductor import config as inductor
     from torch.fx.experimental import _config as shapes
 
     return {
-        "models": [
-            {
-                "keys": list(denoiser.state_dict()),
-                "modules": [
-                    [name, type(part).__qualname__, "forward" in vars(part), len(part._forward_hooks)]
-                    for name, part in denoiser.named_modules()
-                ],
-            }
-            for denoiser in _denoisers
-        ],
-        "torch": {
-            f"{config.__name__}.{name}": value
-            for config in (dynamo, autograd, inductor, shapes)
-            for name, value in config.get_config_copy().items()
-            if isinstance(value, (bool, int, float, str))
-        },
+        f"{config.__name__}.{name}": value
+        for config in (dynamo, autograd, inductor, shapes)
+        for name, value in config.get_config_copy().items()
+        if isinstance(value, (bool, int, float, str))
     }
+
+
+def _outline(denoiser):
+    """Where a compile node could leave something behind."""
+    return list(denoiser.state_dict()), [
+        (name, type(part).__qualname__, "forward" in vars(part), len(part._forward_hooks))
+        for name, part in denoiser.named_modules()
+    ]
 
 
 if "server" in sys.modules:
@@ -137,7 +162,7 @@ if "server" in sys.modules:
 
     @PromptServer.instance.routes.get("/probe/state")
     async def _leftovers(request):
-        return web.json_response(_state())
+        return web.json_response({"models": [_outline(model) for model in _denoisers], "torch": torch_settings()})
 
 
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in Node.__subclasses__()}

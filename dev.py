@@ -1,0 +1,79 @@
+"""Sets up `.venv` in this folder, then runs the demo, the tests, the checks or the benchmark in it.
+
+usage: python dev.py demo | test [pytest arguments] | check | benchmark [arguments]
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).absolute().parent
+BIN = ROOT / ".venv" / ("Scripts" if os.name == "nt" else "bin")
+SOURCES = ("__init__.py", "nodes", "shape_cache", "dev.py")
+# Hundreds of megabytes of media, which a server starts without.
+UNNEEDED = ("comfyui-workflow-templates", "comfyui-embedded-docs")
+
+
+def run(program: str, *arguments: str, folder: Path = ROOT) -> None:
+    if status := subprocess.run([BIN / program, *arguments], cwd=folder, check=False).returncode:
+        sys.exit(status)
+
+
+def install(*requirements: str) -> None:
+    if not shutil.which("pip", path=BIN):
+        venv.create(BIN.parent, with_pip=True)
+    print("Installing into .venv; the first time, torch takes a few minutes.", flush=True)
+    run("python", "-m", "pip", "install", "--quiet", "--editable", *requirements)
+
+
+def host_requirements() -> list[str]:
+    """The tests start an existing ComfyUI with this environment's Python, so its packages are needed here."""
+    sys.path.insert(0, str(ROOT / "tests"))
+    from support.hosts import find_comfyui
+
+    comfyui = find_comfyui()
+    lines = (comfyui / "requirements.txt").read_text(encoding="utf-8").splitlines() if comfyui else []
+    return [name for line in lines if (name := line.partition("#")[0].strip()) and not name.startswith(UNNEEDED)]
+
+
+def check() -> None:
+    run("ruff", "check", ".")
+    run("ruff", "format", "--check", ".")
+    # The pack is a package named after its folder, and mypy takes no name with a hyphen.
+    with tempfile.TemporaryDirectory() as folder:
+        pack = Path(folder) / "pack"
+        pack.mkdir()
+        for source in SOURCES:
+            (shutil.copytree if (ROOT / source).is_dir() else shutil.copy)(ROOT / source, pack / source)
+        options = ("--config-file", str(ROOT / "pyproject.toml"), "--cache-dir", str(ROOT / ".mypy_cache"))
+        run("mypy", *options, "pack", folder=pack.parent)
+
+
+def main() -> None:
+    if sys.version_info < (3, 10):  # noqa: UP036 (this runs before pip can say so)
+        sys.exit("Shape Cache needs Python 3.10 or newer.")
+    command, *arguments = sys.argv[1:] or [""]
+    if command == "demo":
+        install(".")
+        run("shape-cache", "demo", *arguments)
+    elif command == "test":
+        install(".[dev]", *host_requirements())
+        run("pytest", *arguments)
+    elif command == "check":
+        install(".[dev]")
+        check()
+    elif command == "benchmark":
+        install(".", *host_requirements())
+        run("python", "benchmarks/waits.py", *arguments)
+    else:
+        sys.exit(__doc__)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+import warnings
+
+import pytest
+from support.comfy_server import Server, write_checkpoints
+from support.hosts import find_comfyui
+from support.workflows import EDITING_TRACE, compile_node, submit_checked, workflow
+
+
+@pytest.fixture(scope="session")
+def install(tmp_path_factory):
+    """Makes a new install of the pack, with a store of its own, around the real ComfyUI."""
+    comfyui = find_comfyui()
+    if comfyui is None:
+        message = "NO COMFYUI FOUND: the node was NOT tested. Set COMFYUI_PATH to an install."
+        warnings.warn(message, stacklevel=1)
+        pytest.skip(message)
+    models = write_checkpoints(comfyui, tmp_path_factory.mktemp("models"))
+    return lambda **options: Server(comfyui, tmp_path_factory.mktemp("comfy"), models, **options)
+
+
+@pytest.fixture(scope="session")
+def server(install):
+    """One server for all tests that need no restart, so that they share its builds."""
+    with install().running() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def cold_jobs(server):
+    """The first job of each model under the default settings. After them both models are warm."""
+    return {
+        model: submit_checked(server, workflow(model, compile_node(), **EDITING_TRACE[0])) for model in ("flux", "wan")
+    }
+
+
+@pytest.fixture
+def warm(server, cold_jobs):
+    return server

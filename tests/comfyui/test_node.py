@@ -1,0 +1,101 @@
+"""The node's interface, its report, and what it leaves behind."""
+
+import json
+import urllib.error
+
+import pytest
+import torch
+from support.workflows import COMPILE, bypassed, compile_node, submit_checked, workflow
+
+pytestmark = pytest.mark.comfyui
+
+
+def test_the_inputs_their_order_and_their_defaults(server):
+    node = server.request(f"/object_info/{COMPILE}")[COMPILE]
+    required, optional = node["input"]["required"], node["input"]["optional"]
+    assert (node["display_name"], node["output"], required["model"][0]) == ("Compile (Shape Cache)", ["MODEL"], "MODEL")
+    assert [(name, options.get("default")) for name, (_, options) in required.items()] == [
+        ("model", None),
+        ("dynamic", True),
+        ("unbacked", True),
+        ("duck_shape", False),
+        ("freeze_after_warmup", False),
+    ]
+    assert [(name, options["default"]) for name, (_, options) in optional.items()] == [
+        ("warmup_runs", 1),
+        ("on_miss", "eager"),
+        ("max_graphs", 8),
+        ("size_oblivious", False),
+        ("scope", "blocks"),
+        ("mode", "default"),
+        ("background", True),
+        ("verify", True),
+    ]
+    assert all(options["tooltip"] for _, options in (required | optional).values())
+    assert all(options["advanced"] for _, options in optional.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"), [("max_graphs", 0, "min of 1"), ("warmup_runs", 1001, "max of 1000"), ("on_miss", "stop", "['eager', 'error']")]
+)
+def test_a_setting_out_of_range_is_refused_with_its_name_and_limit(server, name, value, message):
+    with pytest.raises(urllib.error.HTTPError) as refusal:
+        server.submit(workflow("flux", compile_node(**{name: value})))
+    assert refusal.value.code == 400
+    (error,) = json.load(refusal.value)["node_errors"]["model0"]["errors"]
+    assert name in error["details"]
+    assert message in error["message"] + error["details"]
+
+
+def test_a_linked_setting_out_of_range_stops_the_node_with_its_name_and_limits(server):
+    number = {"number": {"class_type": "PrimitiveInt", "inputs": {"value": 0}}}
+    job = server.submit(workflow("flux", compile_node(max_graphs=["number", 0])) | number)
+    assert "max_graphs must be a whole number from 1 to 256, not 0." in job.error["exception_message"]
+
+
+def test_the_status_route_and_one_log_line_for_a_run(warm):
+    lines = warm.log.count("Shape Cache: ")
+    job = submit_checked(warm, workflow("flux", compile_node(), hires=1.5))
+    assert job.run == {
+        **{"prompt_id": job.id, "node_id": "model0", "model_hash": job.run["model_hash"], "state": "finished"},
+        **{"frozen": False, "built": 0, "restored": 0, "compiled_calls": 48, "eager_calls": 0},
+        **{"wait_seconds": job.run["wait_seconds"], "reasons": []},
+    }
+    assert warm.log.count("Shape Cache: ") == lines + 1
+    assert f"Flux (node model0, {job.run['model_hash'][:8]}): 48 calls compiled, 0 eager;" in warm.log
+    status = warm.request("/api/shape_cache/status")
+    assert status["runs"][-1] == job.run
+    model = next(model for model in status["models"] if model["model_hash"] == job.run["model_hash"])
+    assert "flux.safetensors" in model["labels"]
+    for bucket in model["buckets"]:
+        assert (warm.store / model["model_hash"] / f"{bucket['id']}.safetensors").is_file()
+
+
+def test_of_two_nodes_in_a_chain_the_last_counts(warm):
+    job = submit_checked(warm, workflow("flux", compile_node(dynamic=False), compile_node()))
+    assert (job.run["node_id"], job.builds, job.compiled) == ("model1", 0, True)
+
+
+def test_bypassing_the_node_leaves_no_trace(warm):
+    nodes = workflow("flux-finetune", ("Watch", {"strength": 0.0}), compile_node())
+    before = warm.submit(bypassed(nodes))
+    state = warm.request("/probe/state")
+    assert state["models"]
+    assert warm.submit(nodes).compiled
+    assert warm.request("/probe/state") == state
+
+    nodes["sampler"]["inputs"]["denoise"] = 0.99995  # counts as 1, but ComfyUI has not cached it
+    after = warm.submit(bypassed(nodes))
+    assert after.runs == []
+    assert torch.equal(after.latents["save"], before.latents["save"])
+
+
+def test_cancel_passes_through_a_compiled_block(warm):
+    job = warm.submit(
+        workflow("flux", ("Watch", {"strength": 0.0}), compile_node(), ("CancelInLayer", {"strength": 0.0}))
+    )
+    assert job.error["node_id"] == "sampler"
+    assert "exception_message" not in job.error
+    assert (job.run["state"], job.run["eager_calls"]) == ("failed", 0)
+    assert not any(replaced for _, modules in warm.request("/probe/state")["models"] for _, _, replaced, _ in modules)
+    assert submit_checked(warm, workflow("flux", compile_node())).compiled

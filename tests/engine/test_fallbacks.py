@@ -1,0 +1,181 @@
+"""Whatever fails, the job finishes with eager's result and the report says why."""
+
+import pytest
+import torch
+from support.toys import Block, Compiled, Toy, toy_inputs
+
+from shape_cache.compiler import Program
+from shape_cache.region import SPARE_TRACES
+
+
+class Breaks(Block):
+    def forward(self, x, context):
+        if self.gain:
+            torch._dynamo.graph_break()
+        return x + self.mix(x, context)
+
+
+class Counts(Block):
+    calls = 0
+
+    def forward(self, x, context):
+        self.calls += 1
+        return x + self.mix(x, context) * self.calls
+
+
+class Averages(Block):
+    def __init__(self, width):
+        super().__init__(width)
+        self.register_buffer("total", torch.zeros(width))
+
+    def forward(self, x, context):
+        self.total.add_(x.mean((0, 1)))
+        return x + self.mix(x, context) + self.total
+
+
+class Appends(Block):
+    def forward(self, x, context, seen):
+        seen.append(x)
+        return x + self.mix(x, context) * len(seen)
+
+
+@pytest.mark.parametrize(
+    ("block", "extra", "reason"),
+    [
+        (Breaks, {}, "torch cannot trace it as one graph"),
+        (Counts, {}, "it changes block.calls when it runs"),
+        (Averages, {}, "it changes block.total when it runs"),
+        (Appends, {"seen": []}, "it changes seen when it runs"),
+    ],
+)
+def test_a_block_that_is_no_pure_graph_runs_eagerly_and_is_not_traced_again(store, block, extra, reason):
+    toy = Compiled(store, Toy(block))
+    jobs = [toy(**extra) for _ in range(3)]
+    assert all(job.eager and not job.builds and reason in job.reasons for job in jobs)
+    assert jobs[-1].traces == 0
+
+
+def test_a_block_compiles_once_its_untraceable_hook_is_gone(warm_store):
+    toy = Compiled(warm_store)
+    hooks = [block.up.register_forward_hook(lambda *_: torch._dynamo.graph_break()) for block in toy.both()]
+    assert toy().eager
+    for hook in hooks:
+        hook.remove()
+    assert toy().compiled
+
+
+def test_a_wrong_call_raises_eagers_error_and_harms_no_later_call(store):
+    toy = Compiled(store)
+    for width in (3, 5, 7):
+        with pytest.raises(RuntimeError, match="shapes cannot be multiplied"), torch.no_grad():
+            toy.model(torch.randn(1, 6, width), torch.randn(1, 4, width))
+    assert toy().compiled
+
+
+def test_a_block_whose_guards_always_fail_is_not_traced_for_ever(store):
+    class Stepped(Block):
+        step = 0
+
+        def forward(self, x, context):
+            return x + self.mix(x, context) if self.step >= 0 else x
+
+    toy = Compiled(store, Toy(Stepped))
+    jobs = []
+    for step in range(SPARE_TRACES + 3):
+        for block in toy.both():
+            block.step = step
+        jobs.append(toy())
+    assert sum(job.builds for job in jobs) == 1
+    assert (jobs[-1].traces, jobs[-1].eager) == (0, True)
+    assert "keeps changing" in jobs[-1].reasons
+
+
+def test_a_missing_compiler_is_reported_and_not_tried_again(store):
+    class Fresh(Block):  # with kernels that this process has not compiled
+        def forward(self, x, context):
+            return x + self.mix(x, context) * 0.1234
+
+    toy = Compiled(store, Toy(Fresh))
+    with torch._inductor.config.patch({"cpp.cxx": (str(store / "no-compiler"),)}):
+        jobs = [toy(), toy(), toy(2, 9), toy(2, 9)]
+    assert all(job.eager and "its build failed" in job.reasons and "C++ compiler" in job.reasons for job in jobs)
+    assert [jobs[1].traces, jobs[3].traces] == [0, 0]
+    assert not list(store.glob("*/*.safetensors"))
+
+
+def test_torch_compile_switched_off(store):
+    with torch.compiler.set_stance("force_eager"):
+        job = Compiled(store)()
+    assert job.eager
+    assert "torch.compile is switched off" in job.reasons
+
+
+class Overwrites(Block):
+    def forward(self, x, context):
+        x += self.mix(x, context)
+        return x
+
+
+def spoil(monkeypatch, change):
+    run = Program.__call__
+    monkeypatch.setattr(Program, "__call__", lambda self, inputs: change(run(self, inputs)))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"), [(1.01, "differs from eager's by 1.0e-02"), (float("nan"), "has NaN or infinite values")]
+)
+def test_verify_retires_a_wrong_bucket(store, monkeypatch, change, reason):
+    spoil(monkeypatch, lambda results: [result * change for result in results])
+    toy = Compiled(store, Toy(Overwrites))
+    jobs = [toy(), toy()]
+    assert all(job.eager and reason in job.reasons for job in jobs)
+    assert [job.builds for job in jobs] == [1, 0]
+    assert not list(store.glob("*/*.safetensors"))
+
+
+def test_verify_off_makes_no_comparison(warm_store, monkeypatch):
+    spoil(monkeypatch, lambda results: [result * 1.01 for result in results])
+    assert Compiled(warm_store, verify=False).call(*toy_inputs(), bound=0.1).compiled
+    assert Compiled(warm_store).call(*toy_inputs()).eager
+
+
+def test_a_bucket_that_fails_late_has_not_touched_its_inputs(store, monkeypatch):
+    toy = Compiled(store, Toy(Overwrites))
+    toy()
+    with monkeypatch.context() as patch:
+        spoil(patch, lambda results: 1 / 0)
+        job = toy()
+    assert job.eager
+    assert "its bucket failed when it ran (ZeroDivisionError" in job.reasons
+    assert toy().compiled
+
+
+@pytest.mark.parametrize("stage", ["build", "run"])
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
+def test_cancel_and_out_of_memory_pass_through(store, monkeypatch, stage, error):
+    def fail(*arguments):
+        raise error
+
+    toy = Compiled(store)
+    with monkeypatch.context() as patch:
+        patch.setattr("torch._inductor.graph.GraphLowering.codegen", fail) if stage == "build" else spoil(patch, fail)
+        with pytest.raises(error):
+            toy()
+    assert toy().compiled
+
+
+def test_an_unbacked_bucket_that_cannot_run_gives_way_to_a_backed_one(store, monkeypatch):
+    toy = Compiled(store)
+    failures = [AssertionError("wrong stride")]
+
+    def fail_once(results):
+        if failures:
+            raise failures.pop()
+        return results
+
+    spoil(monkeypatch, fail_once)
+    first, second = toy(), toy()
+    assert first.builds == 2
+    assert "has a backed batch" in first.reasons
+    assert "wrong stride" in first.reasons
+    assert (second.builds, second.compiled) == (0, True)

@@ -1,0 +1,16 @@
+"""Finds the hosts to test against. Standard library only: `dev.py` uses it before anything is installed."""
+
+import os
+from pathlib import Path
+
+from . import ROOT
+
+
+def find_comfyui():
+    """`COMFYUI_PATH`, else the install around the pack, else comfy-cli's default. None if there is none."""
+    if named := os.environ.get("COMFYUI_PATH"):
+        if not (Path(named) / "main.py").is_file():
+            raise SystemExit(f"COMFYUI_PATH is {named}, which has no main.py.")
+        return Path(named).absolute()
+    places = (*ROOT.parents[1:2], Path.home() / "comfy" / "ComfyUI", Path.home() / "Documents" / "comfy" / "ComfyUI")
+    return next((place for place in places if (place / "comfy" / "model_patcher.py").is_file()), None)

@@ -1,0 +1,88 @@
+"""Toy models, and a harness that compiles one and checks every call against an eager copy."""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+import shape_cache
+
+from . import relative_error
+from .probe_pack.counting import counts
+
+WIDTH = 16
+
+
+class Block(nn.Module):
+    def __init__(self, width=WIDTH):
+        super().__init__()
+        self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+        self.gain = 0.5
+
+    def mix(self, x, context):
+        return self.down(torch.tanh(self.up(x + context.mean(1, keepdim=True))))
+
+    def forward(self, x, context):
+        return x + self.gain * self.mix(x, context)
+
+
+class Toy(nn.Module):
+    def __init__(self, block=Block, width=WIDTH):
+        super().__init__()
+        self.stack = nn.ModuleList(block(width) for _ in range(2))
+
+    def forward(self, x, context, **extra):
+        for block in self.stack:
+            x = block(x, context, **extra)
+        return x
+
+
+def toy_inputs(batch=1, tokens=6, prompt=4, **options):
+    return torch.randn(batch, tokens, WIDTH, **options), torch.randn(batch, prompt, WIDTH, **options)
+
+
+@dataclass
+class Outcome:
+    run: dict
+    builds: int  # these three are counted at Inductor, Dynamo and the compiler
+    traces: int
+    compiler_runs: int
+
+    @property
+    def compiled(self):
+        return self.run["compiled_calls"] > 0 and self.run["eager_calls"] == 0
+
+    @property
+    def eager(self):
+        return self.run["eager_calls"] > 0 and self.run["compiled_calls"] == 0
+
+    @property
+    def reasons(self):
+        return " ".join(self.run["reasons"])
+
+
+class Compiled:
+    """A second one on the same store shares nothing in memory with the first, as after a restart."""
+
+    def __init__(self, store, model=None, **settings):
+        self.model = (Toy() if model is None else model).eval()
+        self.eager = copy.deepcopy(self.model)
+        self.handle = shape_cache.compile(self.model, store, **settings)
+
+    def both(self):
+        return [*self.model.stack, *self.eager.stack]
+
+    def __call__(self, batch=1, tokens=6, prompt=4, **extra):
+        return self.call(*toy_inputs(batch, tokens, prompt), **extra)
+
+    def call(self, *args, bound=1e-4, **kwargs):
+        before = counts()
+        results = []
+        for model in (self.model, self.eager):
+            with torch.no_grad(), torch.random.fork_rng():
+                result = model(*copy.deepcopy(args), **copy.deepcopy(kwargs))
+            results.append(getattr(result, "sample", result))
+        assert relative_error(*results) < bound
+        work = {name: count - before[name] for name, count in counts().items()}
+        return Outcome(self.handle.report()["runs"][-1], **work)
