@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .expressions import Expression, holds, render, sizes_in
+from .expressions import Expression, holds, sizes_in
 from .families import dimension_words
 
 _BOUNDS = {"==": "{}", ">=": "{} or more", "<=": "{} or less", "!=": "anything but {}"}
@@ -74,4 +74,5 @@ class Coverage:
                 return f"{facts}; this bucket was built with the two tied"
             case [relation, str(), int(bound)] if relation in _BOUNDS:
                 return f"{facts}; this bucket was built for {_BOUNDS[relation].format(bound)}"
-        return f"{facts}; this bucket needs {render(condition, call.words)}"
+        traced = " and ".join(str(self.example.sizes[name]) for name in names)
+        return f"{facts}; this bucket was built for sizes like {traced}, and does not cover that"

@@ -58,14 +58,3 @@ def sizes_in(expression: Expression) -> list[str]:
     if isinstance(expression, list):
         return list(dict.fromkeys(name for operand in expression[1:] for name in sizes_in(operand)))
     return [expression] if isinstance(expression, str) else []
-
-
-def render(expression: Expression, name: Callable[[str], str]) -> str:
-    if not isinstance(expression, list):
-        return name(expression) if isinstance(expression, str) else str(expression)
-    symbol, *operands = expression
-    parts = [render(operand, name) for operand in operands]
-    if symbol.isalpha() and symbol not in ("and", "or"):
-        return f"{symbol}({', '.join(parts)})"
-    nested = [f"({part})" if isinstance(item, list) else part for item, part in zip(operands, parts, strict=True)]
-    return f" {symbol} ".join(nested)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from .bucket import key_changes
 from .call import Call
 from .compiler import Trace
+from .coverage import Coverage
 from .region import Region
 from .run import Run
 
@@ -26,7 +27,12 @@ def why_not_warm(run: Run, region: Region, call: Call, trace: Trace | None) -> s
 
 def _changed_shapes(run: Run, region: Region, call: Call) -> str:
     """The first difference from the nearest bucket. The others mostly follow from it."""
-    first = min((bucket.header.coverage.differences(call.shapes) for bucket in region.buckets), key=len)[0]
+
+    def distance(coverage: Coverage) -> tuple[int, int]:
+        gaps = (abs(size - call.shapes.sizes.get(name, 0)) for name, size in coverage.example.sizes.items())
+        return len(coverage.differences(call.shapes)), sum(gaps)
+
+    first = min((bucket.header.coverage for bucket in region.buckets), key=distance).differences(call.shapes)[0]
     return f"{first} (duck_shape is on)" if run.settings.policy.duck_shape and first.endswith("tied") else first
 
 

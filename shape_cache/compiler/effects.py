@@ -74,6 +74,8 @@ def check_no_python_effects(frame: Frame, scratch: str | None) -> None:
 
     effects = InstructionTranslator.current_tx().output.side_effects
     for variable in effects._get_modified_vars():
+        if type(variable).__name__ == "TorchFunctionModeStackVariable":  # a `with` block, which undoes itself
+            continue
         if type(variable.mutation_type).__name__.endswith("Existing"):
             name = frame.name_of(variable.source)
             if name is None or name != scratch:

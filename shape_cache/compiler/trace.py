@@ -6,7 +6,6 @@ bucket can serve several traces, and a stored bucket can be plugged in with no c
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 import itertools
 import logging
@@ -32,12 +31,14 @@ from .assumptions import Assumptions
 from .effects import Overwrites, check_no_python_effects
 from .frame import Frame
 from .program import Program
+from .rewrites import KeepSizesSymbolic
 from .versions import mark_unbacked_batch, patched
 
 log = logging.getLogger("shape_cache")
 
 REJECTED = object()  # the result of a call that the guards turned away
 
+_REWRITE = False  # each trace has its own copy of the globals that `_entry` reads
 _program: ContextVar[Program | None] = ContextVar("program", default=None)
 _tracing = threading.RLock()  # torch's settings are process-wide in some versions
 _serial = itertools.count()
@@ -51,6 +52,9 @@ def _entry(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # Where the guards fail, Dynamo's run-only mode runs this as plain Python.
     if not torch.compiler.is_dynamo_compiling():
         return REJECTED
+    if _REWRITE:
+        with KeepSizesSymbolic():
+            return block.forward(*args, **kwargs)
     return block.forward(*args, **kwargs)
 
 
@@ -70,7 +74,7 @@ class Trace:
         # Dynamo keeps its cache on the code object and its helpers in the globals. With both its own,
         # a trace meets no recompile limit, shares nothing, and is freed whole.
         code = _entry.__code__.replace(co_name=f"region_{next(_serial)}")
-        scope = {"__name__": __name__, "__builtins__": vars(builtins), "torch": torch, "REJECTED": REJECTED}
+        scope = {**globals(), "_REWRITE": policy.dynamic and policy.scope == "whole"}
         self._function = FunctionType(code, scope)
         self._lookup = torch._dynamo.run(self._function)
         self.made_for = made_for  # the id of the bucket at whose sizes it was traced

@@ -36,7 +36,8 @@ def test_the_inputs_their_order_and_their_defaults(server):
 
 
 @pytest.mark.parametrize(
-    ("name", "value", "message"), [("max_graphs", 0, "min of 1"), ("warmup_runs", 1001, "max of 1000"), ("on_miss", "stop", "['eager', 'error']")]
+    ("name", "value", "message"),
+    [("max_graphs", 0, "min of 1"), ("warmup_runs", 1001, "max of 1000"), ("on_miss", "stop", "['eager', 'error']")],
 )
 def test_a_setting_out_of_range_is_refused_with_its_name_and_limit(server, name, value, message):
     with pytest.raises(urllib.error.HTTPError) as refusal:

@@ -1,13 +1,10 @@
 import json
-import os
 import re
-import subprocess
-import sys
 
 import pytest
 import safetensors
 from support import ROOT
-from support.toys import Block, Compiled, Toy
+from support.toys import Block, Compiled, Toy, in_new_process
 
 from shape_cache.store import LocalStore, UnreadableBucket, bucket_file, store_folder
 
@@ -38,22 +35,9 @@ def test_a_bucket_is_one_safetensors_file_with_its_kernels_and_no_weights(warm_s
 
 
 def test_a_new_process_with_no_compiler_and_no_inductor_folder_restores(warm_store, tmp_path):
-    script = (
-        "from support.toys import Compiled; import json, sys;"
-        "job = Compiled(sys.argv[1], freeze_after_warmup=True)(batch=2, tokens=11); print(json.dumps(vars(job)))"
-    )
-    (tmp_path / "temp").mkdir()
-    environment = {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join((str(ROOT), str(ROOT / "tests"))),
-        "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor"),
-        "TMPDIR": str(tmp_path / "temp"),
-        "CXX": str(tmp_path / "no-compiler"),
-    }
-    output = subprocess.check_output([sys.executable, "-c", script, warm_store], env=environment, cwd=tmp_path)
-    job = json.loads(output)
-    assert (job["builds"], job["compiler_runs"]) == (0, 0)
-    assert (job["run"]["restored"], job["run"]["compiled_calls"], job["run"]["eager_calls"]) == (1, 2, 0)
+    script = f"job = Compiled({str(warm_store)!r}, freeze_after_warmup=True)(batch=2, tokens=11)"
+    job = in_new_process(script, tmp_path, CXX=str(tmp_path / "no-compiler"))
+    assert (job.builds, job.compiler_runs, job.run["restored"], job.compiled) == (0, 0, 1, True)
 
 
 DAMAGE = {

@@ -1,6 +1,12 @@
 """Toy models, and a harness that compiles one and checks every call against an eager copy."""
 
 import copy
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +14,7 @@ from torch import nn
 
 import shape_cache
 
-from . import relative_error
+from . import ROOT, relative_error
 from .probe_pack.counting import counts
 
 WIDTH = 16
@@ -86,3 +92,17 @@ class Compiled:
         assert relative_error(*results) < bound
         work = {name: count - before[name] for name, count in counts().items()}
         return Outcome(self.handle.report()["runs"][-1], **work)
+
+
+def in_new_process(script, folder, **environment):
+    """Runs a script that sets `job`, with this module's names, and with empty Inductor and temporary folders."""
+    lines = ("from support.toys import *", textwrap.dedent(script), "print(json.dumps(vars(job)))")
+    environment = {
+        **{name: value for name, value in os.environ.items() if name != "TRITON_CACHE_DIR"},
+        "PYTHONPATH": os.pathsep.join((str(ROOT), str(ROOT / "tests"))),
+        "TORCHINDUCTOR_CACHE_DIR": tempfile.mkdtemp(dir=folder),
+        "TMPDIR": tempfile.mkdtemp(dir=folder),
+        **environment,
+    }
+    output = subprocess.check_output([sys.executable, "-c", "\n".join(lines)], env=environment, cwd=folder)
+    return Outcome(**json.loads(output))

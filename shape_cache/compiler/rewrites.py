@@ -1,0 +1,24 @@
+"""Torch functions that would turn a symbolic size into a constant, written so that they do not."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+
+class KeepSizesSymbolic(TorchFunctionMode):
+    """For whole models, which make their position ids inside the graph. It slows tracing, so blocks go without."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_linspace if func is torch.linspace else func)(*args, **(kwargs or {}))
+
+
+def _linspace(start: Any, end: Any, steps: int, *, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+    dtype = dtype or torch.get_default_dtype()
+    if isinstance(start, Tensor) or isinstance(end, Tensor) or not dtype.is_floating_point or "out" in options:
+        return torch.linspace(start, end, steps, dtype=dtype, **options)
+    positions = torch.arange(steps, dtype=torch.float64, **options)
+    return (start + positions * (end - start) / torch.sym_max(steps - 1, 1)).to(dtype)

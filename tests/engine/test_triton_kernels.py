@@ -1,0 +1,85 @@
+"""How a Triton kernel travels in a bucket. Triton compiles for a GPU with none present; only launching needs one."""
+
+import pytest
+
+from shape_cache.compiler import triton_kernels
+
+triton = pytest.importorskip("triton")
+
+SOURCE = """
+import triton
+import triton.language as tl
+from torch._inductor.runtime import triton_heuristics
+from torch._inductor.runtime.hints import DeviceProperties
+
+@triton_heuristics.pointwise(
+    size_hints={"x": 65536},
+    filename=__file__,
+    triton_meta={
+        "signature": {"values": "*fp32", "xnumel": "i32", "XBLOCK": "constexpr"},
+        "device": DeviceProperties("cuda", 0, 132, 90, 9, 65536, 2048, warp_size=32),
+        "constants": {},
+        "configs": [{}],
+    },
+    inductor_meta={"grid_type": "Grid1D", "kernel_name": "scaled", "autotune_hints": set(), "mutated_arg_names": []},
+)
+@triton.jit
+def scaled(values, xnumel, XBLOCK: tl.constexpr):
+    index = tl.program_id(0) * XBLOCK + tl.arange(0, XBLOCK)
+    tl.store(values + index, tl.load(values + index, index < xnumel) * FACTOR, index < xnumel)
+"""
+
+
+@pytest.fixture
+def new_install(tmp_path_factory, monkeypatch):
+    """Loads the kernel afresh, with empty Inductor and Triton folders."""
+    from torch._inductor.codecache import PyCodeCache
+
+    monkeypatch.setattr("torch._inductor.runtime.triton_helpers.set_driver_to_gpu", lambda: None)
+
+    def load(factor="2.0"):
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+        return PyCodeCache.load(SOURCE.replace("FACTOR", factor)).scaled
+
+    return load
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    hits = []
+    monkeypatch.setattr(triton.knobs.compilation, "listener", lambda **event: hits.append(event["cache_hit"]))
+    return lambda: hits.count(False)
+
+
+def built(kernel):
+    """The blob of the kernel's last configuration, as if that had won the tuning."""
+    from torch._inductor.runtime.runtime_utils import triton_hash_to_path_key
+
+    kernel.precompile(warm_cache_only=True)
+    assert len(kernel.compile_results) > 1
+    winner = kernel.compile_results[-1]
+    return winner, triton_kernels.pack(winner.config, triton_hash_to_path_key(winner.kernel.hash))
+
+
+def test_a_stored_kernel_comes_back_with_one_configuration_and_no_compilation(new_install, compilations):
+    winner, blob = built(new_install())
+    before = compilations()
+    assert before > 0
+    kernel = new_install()
+    triton_kernels.adopt(kernel, blob)
+    (restored,) = kernel.compile_results
+    assert compilations() == before
+    assert restored.kernel.hash == winner.kernel.hash
+    assert restored.config.all_kwargs() == winner.config.all_kwargs()
+
+
+def test_a_kernel_that_triton_would_compile_is_refused_and_can_still_be_built(new_install, compilations):
+    _, blob = built(new_install())
+    before = compilations()
+    other = new_install("3.0")
+    with pytest.raises(LookupError, match="would have to be built"):
+        triton_kernels.adopt(other, blob)
+    assert compilations() == before
+    built(other)
+    assert compilations() > before
