@@ -17,6 +17,7 @@ from .coverage import Shapes
 from .environment import Ambient
 from .errors import Miss
 from .host import Host
+from .layout import standard_alias
 from .leaves import leaves, map_leaves
 from .twin import Twin
 
@@ -117,7 +118,8 @@ class Call:
 
     def frame(self) -> Frame:
         """The arguments for a trace. The tensors are new objects, so that marking them leaves no trace."""
-        args, kwargs, tensors = self._replace(_standard_layout, {}, self.host.traced_options(self.options))
+        options = self.host.traced_options(self.options)
+        args, kwargs, tensors = self._replace(lambda _, tensor: standard_alias(tensor), {}, options)
         names = {("args", index): name for index, name in enumerate(self._names)}
         return Frame(self.twin.module, args, kwargs, tensors, names | {("kwargs", name): name for name in kwargs})
 
@@ -149,14 +151,6 @@ class Call:
         args = tuple(map(argument, self._names, self.args))
         kwargs = {name: argument(name, value) for name, value in self.kwargs.items()}
         return args, kwargs, {name: made[id(tensor)] for name, tensor in self.tensors.items()}
-
-
-def _standard_layout(name: str, tensor: Tensor) -> Tensor:
-    """One layout for all calls, so that strides never split a bucket. Copies only where it must."""
-    if tensor.storage_offset() or not tensor.is_contiguous():
-        tensor = tensor.clone(memory_format=torch.contiguous_format)
-    # The views fix the stride of a dimension of size 1, which a contiguous tensor may have at will.
-    return tensor.view(-1).view(tensor.shape).detach()
 
 
 def _resized(value: Any, size: int | None) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .call import Call
@@ -74,6 +75,8 @@ def _execute(program: Program, trace: Trace, call: Call, frame: Frame) -> Any:
     for name in overwritten:
         if frame.tensors[name].data_ptr() != call.tensors[name].data_ptr():  # the frame had a copy
             call.tensors[name].copy_(frame.tensors[name])
+        elif not call.tensors[name].is_inference():
+            torch.autograd.graph.increment_version(call.tensors[name])
     originals = {id(frame.tensors[name]): tensor for name, tensor in call.tensors.items()}
     return map_leaves(result, "", lambda _, leaf: originals.get(id(leaf), leaf))
 

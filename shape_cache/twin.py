@@ -15,6 +15,7 @@ from torch import nn
 from .compiler.modules import has_hooks, mapped_copy, shallow_copy, weightless_copy
 from .host import Host
 from .layers import HiddenWeight, layer_kind
+from .layout import standard_alias
 
 _HIDDEN = HiddenWeight()
 
@@ -48,7 +49,8 @@ class Twin:
 
     def _resident(self, weight: torch.Tensor) -> torch.Tensor:
         """A block's bare weights change device with the load state; the graph must not see that."""
-        return weight.detach().to(self._device)
+        weight = weight.detach().to(self._device)
+        return standard_alias(weight) if type(weight) is torch.Tensor else weight
 
 
 def _is_class_forward(module: nn.Module, forward: Any) -> bool:

@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 import torch
+from support import relative_error
 from support.toys import Compiled, toy_inputs
 
 import shape_cache
@@ -17,6 +18,17 @@ def test_a_frozen_miss_runs_eagerly_with_no_trace_and_keeps_what_is_warm(static_
     assert miss.reasons == "Block ran eagerly: the model is frozen, and batch is 2; this bucket was built for 1."
     hit = toy()
     assert (hit.builds, hit.compiler_runs, hit.run["restored"], hit.compiled) == (0, 0, 1, True)
+
+
+def test_the_grad_mode_of_the_call_and_of_its_tensors_does_not_matter(warm_store):
+    toy = Compiled(warm_store, freeze_after_warmup=True, on_miss="error")
+    for made_in in (torch.no_grad, torch.inference_mode):
+        for called_in in (torch.inference_mode, torch.no_grad):
+            with made_in():
+                inputs = toy_inputs(2, 9)
+            with called_in():
+                assert relative_error(toy.model(*inputs), toy.eager(*inputs)) < 1e-4
+    assert [run["compiled_calls"] for run in toy.handle.report()["runs"]] == [2] * 4
 
 
 def test_on_miss_error_stops_a_frozen_miss_only(static_store):
