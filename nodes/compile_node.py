@@ -19,7 +19,7 @@ _TOOLTIPS = {
     "freeze_after_warmup": "On: once this model has had its warm-up runs, nothing more is built. "
     "A job that is not warm runs uncompiled at once.",
     "warmup_runs": "How many finished jobs warm the model up before freeze holds. "
-    "Jobs before the switch and before a restart count. 0: never build.",
+    "Jobs before the switch and before a restart count. 0: with freeze on, never build.",
     "on_miss": "What a job does when it is not warm and may not build (frozen, or over max_graphs). "
     "eager: run uncompiled. error: stop with a message.",
     "max_graphs": "The most builds kept for each kind of block. Past it, new shapes follow on_miss.",

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from .digest import digest, function_digest
+from .digest import code_digest, digest
 from .host import Host
 from .layers import layer_kind
 
@@ -26,7 +26,7 @@ def structure_hash(block: nn.Module, host: Host) -> str:
 
 
 def code_hash(blocks: list[nn.Module], host: Host) -> str:
-    """A hash of the methods that tracing these blocks may read.
+    """A hash of the code that tracing these blocks may read.
 
     It lets a frozen model see that an update made its buckets useless. It is not what prevents a
     stale hit: the digest of the traced graph is.
@@ -39,14 +39,8 @@ def code_hash(blocks: list[nn.Module], host: Host) -> str:
         for base in type(part).__mro__
         if not base.__module__.startswith("torch.")
     }
-    return digest(
-        sorted(
-            (cls.__qualname__, name, function_digest(method))
-            for cls in classes
-            for name, method in vars(cls).items()
-            if inspect.isfunction(method) and not name.startswith("__")
-        )
-    )
+    members = (member for cls in classes for name, member in vars(cls).items() if not name.startswith("__"))
+    return code_digest(filter(inspect.isfunction, map(inspect.unwrap, filter(inspect.isfunction, members))))
 
 
 def _parts(module: nn.Module, host: Host, path: str = "") -> Iterator[tuple[str, nn.Module]]:

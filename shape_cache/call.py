@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .compiler import Frame
+from .compiler import Frame, watching_writes
 from .compiler.modules import has_hooks
 from .coverage import Shapes
 from .environment import Ambient
 from .errors import Miss
 from .host import Host
-from .layout import standard_alias
+from .layout import is_too_broadcast, standard_alias
 from .leaves import leaves, map_leaves
 from .twin import Twin
 
@@ -55,6 +55,8 @@ class Call:
         for name, tensor in self.tensors.items():
             if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
                 raise Miss(f"{name} is not a plain dense tensor")
+            if is_too_broadcast(tensor):
+                raise Miss(f"{name} is broadcast to a size that would be too large to copy")
         if torch.is_grad_enabled() and any(t.requires_grad for t in (*self.tensors.values(), *self.block.parameters())):
             raise Miss("gradients are being recorded; call the model under torch.no_grad() or torch.inference_mode()")
 
@@ -124,15 +126,16 @@ class Call:
         return Frame(self.twin.module, args, kwargs, tensors, names | {("kwargs", name): name for name in kwargs})
 
     def call_opaque(self, kind: str, target: str, tensors: list[Tensor]) -> Tensor:
-        foreign = target in self.twin.patched if kind == "layer" else self.host.runs_foreign_code(self.options)
-        if foreign:  # The graph reuses its buffers; a patch may keep, overwrite or hand back a tensor.
-            tensors = [tensor.clone() for tensor in tensors]
-        result: Tensor
-        if kind == "layer":
-            result = self.twin.layers[target](*tensors)
-        else:
-            result = self.host.call_opaque(target, tensors, self.options)
-        return result.clone() if foreign else result
+        # A patch gets copies and its result is copied: the graph reuses buffers, and a patch may keep them.
+        if kind != "layer":
+            if not self.host.runs_foreign_code(self.options):
+                return self.host.call_opaque(target, tensors, self.options)
+            return self.host.call_opaque(target, [tensor.clone() for tensor in tensors], self.options).clone()
+        layer: Callable[..., Tensor] = self.twin.layers[target]
+        if target not in self.twin.patched:
+            return layer(*tensors)
+        with watching_writes(tensors[0], f"a patch on {target} overwrites the layer's input") as copy:
+            return layer(copy).clone()
 
     def _replace(
         self, replace: Callable[[str, Tensor], Tensor], sizes: dict[str, int], options: Any

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-import inspect
 import json
-from types import CodeType
+from collections.abc import Iterable, Iterator
+from types import CodeType, FunctionType
 from typing import Any
 
 
@@ -14,10 +14,31 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def function_digest(function: Any) -> str:
-    """A hash of what a function does. Its file, its position and its comments do not count."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return digest(_portable(code))
+def code_digest(functions: Iterable[FunctionType]) -> str:
+    """A hash of what these functions do, and the global functions that they name, torch's apart.
+
+    Files, positions and comments do not count.
+    """
+    reached = set(functions)
+    pending = list(reached)
+    while pending:
+        function = pending.pop()
+        for value in map(function.__globals__.get, _names(function.__code__)):
+            if (
+                isinstance(value, FunctionType)
+                and value not in reached
+                and not str(value.__module__).startswith("torch")
+            ):
+                reached.add(value)
+                pending.append(value)
+    return digest(sorted({digest(_portable(function.__code__)) for function in reached}))
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
 
 
 def _portable(value: Any) -> Any:

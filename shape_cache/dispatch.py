@@ -26,18 +26,22 @@ def dispatch(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    call = Call(run.model.host, block, forward, args, kwargs)
-    region = run.region(plan, call)
+    region = None
     try:
+        call = Call(run.model.host, block, forward, args, kwargs)
+        region = run.region(plan, call)
         call.check(run.settings.scope)
         result = run_live(run, region, call)
         return _run_cold(run, region, call) if result is REJECTED else result
-    except Miss as miss:
-        run.missed(region, miss)
+    except Exception as error:
+        if run.model.host.must_raise(error):
+            raise
+        run.missed(plan.name, error)
     try:
-        return call.eager()
+        return forward(*args, **kwargs)
     except Exception:
-        region.forget_trace_failures()  # the call itself was wrong, which says nothing about the block
+        if region:
+            region.forget_trace_failures()  # the call itself was wrong, which says nothing about the block
         raise
 
 

@@ -50,9 +50,11 @@ def _use(run: Run, region: Region, bucket: Bucket, program: Program, trace: Trac
     if result is REJECTED:
         return result
     if reference:
-        if mismatch := reference.mismatch(call, result):
-            reference.undo(call)
-            raise Miss(_retire(run, region, bucket, mismatch))
+        with contextlib.ExitStack() as unless_equal:
+            unless_equal.callback(reference.undo, call, trace.overwrites.inputs.values())
+            if mismatch := reference.mismatch(call, result):
+                raise Miss(_retire(run, region, bucket, mismatch))
+            unless_equal.pop_all()
         bucket.verified.add(single)
     if bucket.unsaved:
         _save(run, region, bucket, program)
@@ -114,9 +116,12 @@ def _retire(run: Run, region: Region, bucket: Bucket, mismatch: str) -> str:
     with region.lock:
         region.drop(bucket)
         run.model.unusable[bucket.header.id] = f"A stored bucket of {region.name} was retired, because {mismatch}."
-        for trace in region.traces:
-            if trace.digest == bucket.header.graph:
-                trace.failure = reason
+        if bucket.header.coverage.unbacked:  # worth one more build
+            region.backed_because = f"with an unbacked one {mismatch}"
+        else:
+            for trace in region.traces:
+                if trace.digest == bucket.header.graph:
+                    trace.failure = reason
     with contextlib.suppress(OSError):  # from a read-only store it is restored, and retired, once a process
         run.model.store.remove(bucket.header)
     return reason

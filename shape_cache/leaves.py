@@ -7,6 +7,8 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
+
 
 def leaves(value: Any, name: str = "") -> dict[str, Any]:
     """Everything in `value` that is no container, under names such as `vec.0.shift`."""
@@ -26,7 +28,7 @@ def map_leaves(value: Any, name: str, replace: Callable[[str, Any], Any]) -> Any
     if all(new[key] is item for key, item in old.items()):
         return value
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*new.values())
+        return tuple.__new__(type(value), new.values())
     if isinstance(value, (tuple, list)):
         return type(value)(new.values())
     result = copy.copy(value)
@@ -39,9 +41,10 @@ def map_leaves(value: Any, name: str, replace: Callable[[str, Any], Any]) -> Any
 
 
 def _items(value: Any) -> Iterable[tuple[Any, Any]] | None:
-    if isinstance(value, (tuple, list)):
-        fields = getattr(value, "_fields", None)
-        return zip(fields, value, strict=True) if fields else enumerate(value)
+    if type(value) in (tuple, list, torch.Size):  # not subclasses, which may be constructed in any way
+        return enumerate(value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return zip(value._fields, value, strict=True)
     if isinstance(value, dict):
         return value.items()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from .bucket import Header
 from .call import Call
 from .discovery import RegionPlan
-from .errors import Miss, MissError, OverLimit
+from .errors import Miss, MissError, OverLimit, summary
 from .model import ModelCache
 from .region import Bucket, Region
 from .report import RunRecord
@@ -97,18 +97,23 @@ class Run:
         with self._lock:
             self.record.compiled_calls += 1
 
-    def missed(self, region: Region, miss: Miss) -> None:
-        """Counts the call as eager, or raises MissError."""
+    def missed(self, name: str, error: Exception) -> None:
+        """Counts the region's call as eager, or raises MissError."""
+        miss = (
+            error if isinstance(error, Miss) else Miss(f"an error came up on the way to its bucket ({summary(error)})")
+        )
+        if miss is not error:
+            log.debug("Dispatch failed", exc_info=error)
         if self.settings.on_miss == "error" and (self.frozen or isinstance(miss, OverLimit)):
-            self.note(f"{region.name} stopped the job: {miss}.")
+            self.note(f"{name} stopped the job: {miss}.")
             remedy = "switch freeze off" if self.frozen else "raise max_graphs"
             raise MissError(
-                f"Shape Cache has no bucket for {region.name}: {miss}. The job stopped because on_miss is 'error'. "
+                f"Shape Cache has no bucket for {name}: {miss}. The job stopped because on_miss is 'error'. "
                 f"Set on_miss to 'eager' to run it uncompiled, or {remedy} to build it."
             ) from None
         with self._lock:
             self.record.eager_calls += 1
-            self.note(f"{region.name} ran eagerly: {miss}.")
+            self.note(f"{name} ran eagerly: {miss}.")
 
     def note(self, reason: str) -> None:
         with self._lock:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,11 +49,10 @@ class Reference:
                     return f"its {name} {problem}"
         return None
 
-    def undo(self, call: Call) -> None:
+    def undo(self, call: Call, overwritten: Iterable[str]) -> None:
         """Puts the call's tensors and the random state back, so that it can be run eagerly."""
-        for name, tensor in call.tensors.items():
-            if not torch.equal(tensor.nan_to_num(), self.before[name].nan_to_num()):
-                tensor.copy_(self.before[name])
+        for name in overwritten:
+            call.tensors[name].copy_(self.before[name])
         _generator(call).set_rng_state(self.random_state, *_device(call))
 
     def _compare(self, actual: Any, expected: Tensor, tolerance: float) -> str | None:

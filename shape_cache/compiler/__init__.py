@@ -5,9 +5,19 @@ it needs of the sizes), `inductor` (code generation), `program` (the result, liv
 """
 
 from .frame import Frame
-from .opaque import serving
+from .opaque import serving, watching_writes
 from .program import Program
 from .trace import REJECTED, Built, Trace
 from .versions import matmul_precision, unbacked_obstacle
 
-__all__ = ["REJECTED", "Built", "Frame", "Program", "Trace", "matmul_precision", "serving", "unbacked_obstacle"]
+__all__ = [
+    "REJECTED",
+    "Built",
+    "Frame",
+    "Program",
+    "Trace",
+    "matmul_precision",
+    "serving",
+    "unbacked_obstacle",
+    "watching_writes",
+]

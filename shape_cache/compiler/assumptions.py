@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -33,8 +33,8 @@ class Assumptions:
     """Made inside Dynamo's backend, while the trace's shape environment is open."""
 
     def __init__(self, graph: fx.GraphModule, frame: Frame, shapes: Shapes) -> None:
-        self._context: Any = torch._guards.TracingContext.get()
-        self._env: Any = self._context.fake_mode.shape_env
+        context = cast(Any, torch._guards.TracingContext.get())
+        self._env, self._guards = context.fake_mode.shape_env, context.guards_context.dynamo_guards
         self._frame, self._shapes = frame, shapes
         self._sizes = dict(self._traced_sizes())  # by the name of the size: an int or a symbol
         self._names: dict[Any, str] = {}  # by symbol: the first size that has it
@@ -44,9 +44,7 @@ class Assumptions:
         self._fix_other_sizes(graph)
 
     def coverage(self, unbacked: list[str]) -> Coverage:
-        guarded = {
-            self._frame.name_of(guard.originating_source) for guard in self._context.guards_context.dynamo_guards
-        }
+        guarded = {self._frame.name_of(guard.originating_source) for guard in self._guards}
         values = {
             name: text for name, text in self._shapes.values.items() if name in guarded and name not in self._sizes
         }

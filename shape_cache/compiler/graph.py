@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import hashlib
 import re
+import sys
 from pathlib import Path, PurePath
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from ..digest import digest, function_digest
+from ..digest import digest
 from ..errors import Miss
 from ..trie import Step
 from .frame import Frame
 
 _LIBRARY_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 _STACK_LINE = re.compile(r'File "(.+?)", line (\d+)')
+_VERSIONED_PACKAGES = frozenset({"torch", "torchvision", "einops", "builtins", "math", "operator", "_operator"})
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -82,6 +84,16 @@ def _may_squeeze_unbacked(node: fx.Node) -> bool:
     return any(free_unbacked_symbols(shape[dimension]) for dimension in chosen if shape)
 
 
+def _function(function: Any) -> list[str]:
+    """A function that Dynamo left whole. No guard covers its body, so a name and a version must fix it."""
+    module = getattr(function, "__module__", None) or type(function).__module__
+    package = module.partition(".")[0]
+    name = re.sub(r" at 0x[0-9a-fA-F]+", "", repr(function))
+    if package not in _VERSIONED_PACKAGES:
+        raise Miss(f"it calls {getattr(function, '__name__', name)}, which torch was told not to look into")
+    return [module, name, str(getattr(sys.modules[package], "__version__", ""))]
+
+
 def graph_digest(graph: fx.GraphModule, frame: Frame) -> str:
     """Equal only for graphs that take the same inputs and compute the same, in any process or install."""
     return digest(_Describer(frame).graph(graph))
@@ -128,9 +140,9 @@ class _Describer:
             return {str(key): self._value(item) for key, item in value.items()}
         if isinstance(value, slice):
             return ["slice", *map(self._value, (value.start, value.stop, value.step))]
-        if hasattr(value, "__code__"):  # torch is in the key, but Dynamo also leaves others' functions whole
-            return [value.__qualname__, function_digest(value)]
-        return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+        if callable(value):
+            return _function(value)
+        return repr(value)
 
     def _expression(self, expression: Any) -> str:
         """With symbols numbered by first use: their own names depend on how the arguments were passed."""

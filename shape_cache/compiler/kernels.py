@@ -8,6 +8,8 @@ from ..digest import digest
 from ..store import Blobs
 from . import cpp_kernels, triton_kernels
 
+_TRITON_DRIVER = "triton/driver"
+
 
 class BuiltKernels:
     """Passes each request to Inductor and remembers the kernel, in order to store it."""
@@ -28,10 +30,13 @@ class BuiltKernels:
         """Every kernel is ready when it is returned."""
 
     def blobs(self) -> Blobs:
-        return {
+        blobs = {
             name: (cpp_kernels if name.startswith("cpp/") else triton_kernels).dump(kernel)
             for name, kernel in self._kernels.items()
         }
+        if any(name.startswith("triton/") for name in blobs) and (driver := triton_kernels.dump_driver()):
+            blobs[_TRITON_DRIVER] = driver
+        return blobs
 
     def _keep(self, name: str, kernel: Any) -> Any:
         self._kernels[name] = kernel.result() if hasattr(kernel, "result") else kernel
@@ -43,6 +48,8 @@ class StoredKernels:
 
     def __init__(self, blobs: Blobs) -> None:
         self._blobs = {name: blob for name, blob in blobs.items() if "/" in name}
+        if _TRITON_DRIVER in blobs:
+            triton_kernels.load_driver(blobs[_TRITON_DRIVER])
 
     def cpp_pybinding(self, argtypes: list[str], source: str) -> Any:
         return cpp_kernels.load(self._blob(_cpp_name(argtypes, source)))

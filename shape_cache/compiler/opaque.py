@@ -9,6 +9,8 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
+from ..errors import Miss
+
 Server = Callable[[str, str, list[Tensor]], Tensor]
 
 
@@ -34,6 +36,18 @@ def serving(server: Server) -> Iterator[None]:
         yield
     finally:
         _server.reset(token)
+
+
+@contextlib.contextmanager
+def watching_writes(tensor: Tensor, objection: str) -> Iterator[Tensor]:
+    """For a server: a copy of `tensor`, and a Miss if the copy is written to. Comparing values would stall a GPU."""
+    with torch.inference_mode(False), torch.no_grad():  # only ordinary tensors count their writes
+        copy = tensor.clone()
+    version = copy._version
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):  # nor inside an operation
+        yield copy
+    if copy._version != version:
+        raise Miss(objection)
 
 
 def _run(

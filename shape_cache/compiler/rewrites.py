@@ -21,4 +21,5 @@ def _linspace(start: Any, end: Any, steps: int, *, dtype: torch.dtype | None = N
     if isinstance(start, Tensor) or isinstance(end, Tensor) or not dtype.is_floating_point or "out" in options:
         return torch.linspace(start, end, steps, dtype=dtype, **options)
     positions = torch.arange(steps, dtype=torch.float64, **options)
-    return (start + positions * (end - start) / torch.sym_max(steps - 1, 1)).to(dtype)
+    values: Tensor = start + positions * (end - start) / torch.sym_max(steps - 1, 1)
+    return values.to(dtype)

@@ -19,7 +19,7 @@ def dump(kernel: Any) -> bytes:
     if len(kernel.launchers) != 1:
         raise RuntimeError(f"the kernel {kernel.fn.__name__} has not been tuned")
     (launcher,) = kernel.launchers
-    return pack(launcher.config, launcher.cache_hash)
+    return pack(kernel, launcher.config, launcher.cache_hash)
 
 
 def load(name: str, source: str, blob: bytes) -> Any:
@@ -32,10 +32,33 @@ def load(name: str, source: str, blob: bytes) -> Any:
     return kernel
 
 
-def pack(config: Any, cache_key: str) -> bytes:
+def dump_driver() -> bytes | None:
+    """The small C library that Triton builds to talk to the GPU's driver, if it can be found."""
+    from triton.runtime import driver
+
+    library = getattr(getattr(driver.active.utils, "load_binary", None), "__self__", None)
+    if not (file := getattr(library, "__file__", None)):
+        return None
+    path = Path(file)
+    return f"{path.parent.name}/{path.name}\n".encode() + path.read_bytes()
+
+
+def load_driver(blob: bytes) -> None:
+    """Puts it in Triton's cache. Triton's key names its own folders, so under another path it builds it again."""
     from triton.runtime.cache import FileCacheManager
 
-    (index,) = Path(FileCacheManager(cache_key).cache_dir).glob(f"{_GROUP}*")
+    place, _, library = blob.partition(b"\n")
+    key, name = place.decode().split("/")
+    cache = FileCacheManager(key)
+    if not cache.has_file(name):
+        cache.put(library, name)
+
+
+def pack(kernel: Any, config: Any, cache_key: str) -> bytes:
+    from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+
+    # Not Triton's own idea of its folder: a worker may have compiled this, and Inductor tells only the worker.
+    (index,) = Path(triton_cache_dir(kernel.triton_meta["device"]), cache_key).glob(f"{_GROUP}*")
     settings = {name: value for name, value in vars(config).items() if isinstance(value, (dict, int, type(None)))}
     manifest = {"cache_key": cache_key, "group": index.name.removeprefix(_GROUP), "config": settings}
     data = io.BytesIO()

@@ -72,6 +72,12 @@ def test_an_attention_patch_takes_effect_when_added_changed_and_removed(warm):
     assert submit_checked(warm, workflow("flux", compile_node())).compiled
 
 
+def test_a_patch_that_overwrites_a_layers_input_takes_effect(warm):
+    job = with_and_without(warm, "wan", compile_node(), ("OverwriteLayerInput", {"strength": 3.0}))
+    assert (job.builds, job.run["compiled_calls"], job.run["eager_calls"]) == (0, 2 * STEPS, STEPS)
+    assert "a patch on self_attn.q overwrites the layer's input" in job.reasons
+
+
 def test_layers_and_attention_run_under_the_callers_autocast(warm):
     job = submit_checked(warm, workflow("wan", compile_node(), ("Autocast", {"strength": 1.0})), bound=2e-2)
     assert (job.builds, job.compiled) == (1, True)

@@ -39,9 +39,31 @@ class Appends(Block):
         return x + self.mix(x, context) * len(seen)
 
 
+@torch.compiler.allow_in_graph
+def unguarded(x):
+    return x * 2
+
+
+class CallsUnguarded(Block):
+    def forward(self, x, context):
+        return x + unguarded(self.mix(x, context))
+
+
+class Ignores(Block):
+    def forward(self, x, context, extra):
+        return super().forward(x, context)
+
+
+ENDLESS = {}
+ENDLESS["itself"] = ENDLESS
+
+
 @pytest.mark.parametrize(
     ("block", "extra", "reason"),
     [
+        (CallsUnguarded, {}, "it calls unguarded, which torch was told not to look into"),
+        (Ignores, {"extra": ENDLESS}, "an error came up on the way to its bucket (RecursionError"),
+        (Ignores, {"extra": torch.ones(1).expand(2**15, 2**15)}, "extra is broadcast to a size"),
         (Breaks, {}, "torch cannot trace it as one graph"),
         (Counts, {}, "it changes block.calls when it runs"),
         (Averages, {}, "it changes block.total when it runs"),
@@ -129,14 +151,14 @@ def test_verify_retires_a_wrong_bucket(store, monkeypatch, change, reason):
     toy = Compiled(store, Toy(Overwrites))
     jobs = [toy(), toy()]
     assert all(job.eager and reason in job.reasons for job in jobs)
-    assert [job.builds for job in jobs] == [1, 0]
+    assert [job.builds for job in jobs] == [2, 0]  # an unbacked batch, then a backed one
     assert not list(store.glob("*/*.safetensors"))
 
 
 def test_verify_off_makes_no_comparison(warm_store, monkeypatch):
     spoil(monkeypatch, lambda results: [result * 1.01 for result in results])
     assert Compiled(warm_store, verify=False).call(*toy_inputs(), bound=0.1).compiled
-    assert Compiled(warm_store).call(*toy_inputs()).eager
+    assert Compiled(warm_store, freeze_after_warmup=True).call(*toy_inputs()).eager
 
 
 def test_a_bucket_that_fails_late_has_not_touched_its_inputs(store, monkeypatch):
@@ -179,3 +201,14 @@ def test_an_unbacked_bucket_that_cannot_run_gives_way_to_a_backed_one(store, mon
     assert "has a backed batch" in first.reasons
     assert "wrong stride" in first.reasons
     assert (second.builds, second.compiled) == (0, True)
+
+
+def test_an_unbacked_bucket_that_is_wrong_at_batch_1_gives_way_to_backed_ones(store, monkeypatch):
+    toy = Compiled(store)
+    assert toy(2).builds == 1
+    with monkeypatch.context() as patch:
+        (bucket,) = (bucket for region in toy.handle._model._regions.values() for bucket in region.buckets)
+        right = bucket.program
+        patch.setattr(bucket, "program", lambda inputs: [result * 2 for result in right(inputs)])
+        assert "has a backed batch" in toy(1).reasons
+    assert [(job.builds, job.compiled) for job in (toy(1), toy(2), toy(3))] == [(0, True), (1, True), (0, True)]

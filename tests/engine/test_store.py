@@ -134,6 +134,22 @@ def test_edited_code_never_gets_the_old_kernels(warm_store, monkeypatch):
     assert "the blocks' code changed" in job.reasons
 
 
+def helper(x):
+    return x * 2
+
+
+def test_an_edited_helper_function_makes_a_frozen_model_warm_up_afresh(store, monkeypatch):
+    class Helped(Block):
+        def forward(self, x, context):
+            return x + helper(self.mix(x, context))
+
+    Compiled(store, Toy(Helped))()
+    monkeypatch.setitem(globals(), "helper", lambda x: x * 3)
+    job = Compiled(store, Toy(Helped), freeze_after_warmup=True, verify=False)()
+    assert (job.builds, job.compiled) == (1, True)
+    assert "warms up afresh" in job.reasons
+
+
 def test_a_change_that_the_key_cannot_see_never_gets_the_old_kernels(warm_store, monkeypatch):
     monkeypatch.setattr("torch.tanh", lambda x: x.sigmoid())
     job = Compiled(warm_store, verify=False)()

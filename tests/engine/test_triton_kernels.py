@@ -1,5 +1,7 @@
 """How a Triton kernel travels in a bucket. Triton compiles for a GPU with none present; only launching needs one."""
 
+import os
+
 import pytest
 
 from shape_cache.compiler import triton_kernels
@@ -39,7 +41,8 @@ def new_install(tmp_path_factory, monkeypatch):
 
     def load(factor="2.0"):
         monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
-        monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+        monkeypatch.setenv("TRITON_CACHE_DIR", "")  # so that Inductor's choice of it is undone afterwards
+        monkeypatch.delenv("TRITON_CACHE_DIR")
         return PyCodeCache.load(SOURCE.replace("FACTOR", factor)).scaled
 
     return load
@@ -59,7 +62,8 @@ def built(kernel):
     kernel.precompile(warm_cache_only=True)
     assert len(kernel.compile_results) > 1
     winner = kernel.compile_results[-1]
-    return winner, triton_kernels.pack(winner.config, triton_hash_to_path_key(winner.kernel.hash))
+    del os.environ["TRITON_CACHE_DIR"]  # as in a process whose kernels were compiled by Inductor's workers
+    return winner, triton_kernels.pack(kernel, winner.config, triton_hash_to_path_key(winner.kernel.hash))
 
 
 def test_a_stored_kernel_comes_back_with_one_configuration_and_no_compilation(new_install, compilations):

@@ -98,6 +98,18 @@ class CachedAttention(Node):
         return (model,)
 
 
+class OverwriteLayerInput(Node):
+    """Scales the input of Wan's query projection in place, which its key and value projections read after it."""
+
+    def run(self, model, strength):
+        layer = model.get_model_object("diffusion_model.blocks.1.self_attn.q")
+        model = model.clone()
+        model.add_object_patch(
+            "diffusion_model.blocks.1.self_attn.q.forward", lambda x: type(layer).forward(layer, x.mul_(strength))
+        )
+        return (model,)
+
+
 class CancelInLayer(Node):
     """Presses cancel from inside a block, as a user could at that moment."""
 
