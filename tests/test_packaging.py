@@ -70,7 +70,9 @@ def test_the_demo_builds_once_freezes_and_restores(installs):
 
 def test_requirements_cannot_replace_torch_or_triton():
     lines = (ROOT / "requirements.txt").read_text().splitlines()
-    assert [line for line in lines if line and not line.startswith("#")] == ["platformdirs"]  # it has no dependencies
+    assert [line for line in lines if line and not line.startswith("#")] == [
+        "safetensors>=0.4.2"
+    ]  # it has no dependencies
 
 
 def imports(folder):

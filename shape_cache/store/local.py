@@ -8,8 +8,6 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-import platformdirs
-
 from ..bucket import Header
 from ..files import write_atomically
 from . import bucket_file
@@ -20,8 +18,11 @@ _SUFFIX = ".safetensors"
 
 def store_folder(host_default: str | os.PathLike[str] | None = None) -> Path:
     """`SHAPE_CACHE_DIR`, else the host's own folder, else the platform's cache folder."""
-    chosen = os.environ.get("SHAPE_CACHE_DIR") or host_default
-    return Path(chosen or platformdirs.user_cache_dir("shape-cache", appauthor=False))
+    if chosen := os.environ.get("SHAPE_CACHE_DIR") or host_default:
+        return Path(chosen)
+    import platformdirs  # only here, so that a clone in ComfyUI needs nothing installed
+
+    return Path(platformdirs.user_cache_dir("shape-cache", appauthor=False))
 
 
 @dataclass
