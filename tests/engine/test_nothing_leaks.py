@@ -17,7 +17,6 @@ def outline(model):
 
 
 def test_a_build_changes_no_torch_setting_and_no_argument(store, monkeypatch):
-    Compiled(store / "first")()  # torch settles a few of its own settings in its first build
     monkeypatch.setattr(torch._dynamo, "reset", lambda: pytest.fail("Dynamo was reset"))
     before, inputs = torch_settings(), toy_inputs()
     toy = Compiled(store, duck_shape=True, size_oblivious=True, mode="max-autotune")
