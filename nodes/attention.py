@@ -72,10 +72,7 @@ def _result_shape(query: Tensor, arguments: dict[str, Any]) -> list[int]:
     if arguments.get("skip_reshape"):
         batch, heads, tokens, width = query.shape
     else:
-        batch, tokens, heads, width = (
-            query.shape[0],
-            query.shape[1],
-            arguments["heads"],
-            query.shape[2] // arguments["heads"],
-        )
+        batch, tokens, features = query.shape
+        heads = arguments["heads"]
+        width = features // heads
     return [batch, heads, tokens, width] if arguments.get("skip_output_reshape") else [batch, tokens, heads * width]

@@ -6,6 +6,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..shape_cache.errors import SettingError
 from ..shape_cache.settings import CHOICES, LIMITS, Settings
 from .wrappers import compiled_clone
 
@@ -47,6 +48,16 @@ class ShapeCacheCompile(io.ComfyNode):
             outputs=[io.Model.Output(tooltip="The same model, compiled when it is sampled.")],
             hidden=[io.Hidden.unique_id],
         )
+
+    @classmethod
+    def validate_inputs(cls, warmup_runs: int | None = None, max_graphs: int | None = None) -> bool | str:
+        """In place of ComfyUI's check of these two, whose message names only the limit that was crossed."""
+        given = {"warmup_runs": warmup_runs, "max_graphs": max_graphs}  # None: left out, or linked and not known yet
+        try:
+            Settings.named({name: value for name, value in given.items() if value is not None})
+        except SettingError as error:
+            return str(error)
+        return True
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:

@@ -37,9 +37,13 @@ def test_the_inputs_their_order_and_their_defaults(server):
 
 @pytest.mark.parametrize(
     ("name", "value", "message"),
-    [("max_graphs", 0, "min of 1"), ("warmup_runs", 1001, "max of 1000"), ("on_miss", "stop", "['eager', 'error']")],
+    [
+        ("max_graphs", 0, "max_graphs must be a whole number from 1 to 256, not 0."),
+        ("warmup_runs", 1001, "warmup_runs must be a whole number from 0 to 1000, not 1001."),
+        ("on_miss", "stop", "['eager', 'error']"),
+    ],
 )
-def test_a_setting_out_of_range_is_refused_with_its_name_and_limit(server, name, value, message):
+def test_a_setting_out_of_range_is_refused_with_its_name_and_limits(server, name, value, message):
     with pytest.raises(urllib.error.HTTPError) as refusal:
         server.submit(workflow("flux", compile_node(**{name: value})))
     assert refusal.value.code == 400
