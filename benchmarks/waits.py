@@ -18,7 +18,7 @@ STEADY_JOBS = 7
 
 
 def wait(job):
-    return job.seconds - job.eager.seconds
+    return job.seconds - job.bypassed.seconds
 
 
 def measure(comfyui, models, model, folder):
@@ -50,7 +50,7 @@ def measure(comfyui, models, model, folder):
         "wait in the ten edits together, s": sum(map(wait, edits)),
         "wait on the new install, s": wait(moved),
         "new install / cold": wait(moved) / wait(cold),
-        "steady speed at 512x512, x eager": statistics.median(job.eager.seconds / job.seconds for job in steady),
+        "steady speed at 512x512, x eager": statistics.median(job.bypassed.seconds / job.seconds for job in steady),
         "largest relative error": max(job.difference for job in jobs),
     }
 

@@ -99,12 +99,12 @@ class Run:
 
     def missed(self, name: str, error: Exception) -> None:
         """Counts the region's call as eager, or raises MissError."""
-        miss = (
-            error if isinstance(error, Miss) else Miss(f"an error came up on the way to its bucket ({summary(error)})")
-        )
-        if miss is not error:
+        if isinstance(error, Miss):
+            miss = str(error)
+        else:
+            miss = f"an error came up on the way to its bucket ({summary(error)})"
             log.debug("Dispatch failed", exc_info=error)
-        if self.settings.on_miss == "error" and (self.frozen or isinstance(miss, OverLimit)):
+        if self.settings.on_miss == "error" and (self.frozen or isinstance(error, OverLimit)):
             self.note(f"{name} stopped the job: {miss}.")
             remedy = "switch freeze off" if self.frozen else "raise max_graphs"
             raise MissError(

@@ -81,3 +81,14 @@ def test_both_passes_warm_up_before_the_freeze_and_a_failed_job_does_not_count(w
     assert (again.run["frozen"], again.builds, again.compiled) == (True, 0, True)
     larger = submit_checked(warm, workflow("wan", node, hires=2.0, **SMALL))
     assert (larger.builds, larger.run["compiled_calls"], larger.run["eager_calls"]) == (0, 6, 6)
+
+
+def test_two_nodes_with_one_model_hash_share_buckets_and_count_a_prompt_once(warm):
+    node = compile_node(unbacked=False, freeze_after_warmup=True, warmup_runs=2)  # again a policy of its own
+
+    def both():
+        nodes = workflow("wan", node, prefix="a", **SMALL) | workflow("wan-finetune", node, prefix="b", **SMALL)
+        job = submit_checked(warm, nodes)
+        return job.builds, [(run["frozen"], run["eager_calls"]) for run in job.runs]
+
+    assert [both(), both(), both()] == [(1, [(False, 0)] * 2), (0, [(False, 0)] * 2), (0, [(True, 0)] * 2)]

@@ -1,7 +1,7 @@
 import shutil
 
 import pytest
-from support.toys import Compiled
+from support.toys import STATIC, Compiled
 
 
 @pytest.fixture
@@ -37,4 +37,4 @@ def warm_store(_built, store):
 @pytest.fixture
 def static_store(_built, store):
     """The toy's one bucket for batch 1 and 6 tokens, with `dynamic` and `unbacked` off, after one run."""
-    return _copied(_built(dynamic=False, unbacked=False), store)
+    return _copied(_built(**STATIC), store)

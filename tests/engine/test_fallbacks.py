@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.toys import Block, Compiled, Toy, toy_inputs
+from support.toys import Block, Compiled, Overwrites, Toy, toy_inputs
 
 from shape_cache.compiler import Program
 from shape_cache.region import SPARE_TRACES
@@ -130,12 +130,6 @@ def test_torch_compile_switched_off(store):
         job = Compiled(store)()
     assert job.eager
     assert "torch.compile is switched off" in job.reasons
-
-
-class Overwrites(Block):
-    def forward(self, x, context):
-        x += self.mix(x, context)
-        return x
 
 
 def spoil(monkeypatch, change):

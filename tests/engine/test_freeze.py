@@ -3,11 +3,10 @@ import shutil
 import pytest
 import torch
 from support import relative_error
-from support.toys import Compiled, toy_inputs
+from support.toys import STATIC, Compiled, toy_inputs
 
 import shape_cache
 
-STATIC = {"dynamic": False, "unbacked": False}
 FROZEN = {**STATIC, "freeze_after_warmup": True}
 
 

@@ -5,13 +5,11 @@ import logging
 
 import pytest
 import torch
-from support.toys import Block, Compiled, Toy, toy_inputs
+from support.toys import STATIC, Block, Compiled, Toy, toy_inputs
 
 import shape_cache
 from shape_cache.report import KEPT_RUNS
 from shape_cache.trie import GraphTrie, Step
-
-STATIC = {"dynamic": False, "unbacked": False}
 
 
 class Branching(Block):

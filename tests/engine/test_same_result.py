@@ -8,16 +8,10 @@ import diffusers
 import pytest
 import torch
 from support import relative_error
-from support.toys import WIDTH, Block, Compiled, Toy, toy_inputs
+from support.toys import WIDTH, Block, Compiled, Overwrites, Toy, toy_inputs
 
 Unverified = functools.partial(Compiled, verify=False)
 OFFSET = 1.0
-
-
-class Overwrites(Block):
-    def forward(self, x, context):
-        x += self.mix(x, context)
-        return x
 
 
 def test_an_overwritten_input_is_overwritten_once_in_any_layout(store):

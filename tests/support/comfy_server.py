@@ -17,6 +17,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from . import ROOT
+from .outcome import Outcome
 
 _TIMEOUT = 600
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -28,30 +29,13 @@ def write_checkpoints(comfyui, folder):
 
 
 @dataclass
-class Job:
+class Job(Outcome):
     id: str
     error: dict | None
     latents: dict  # by the id of the node that saved them
-    runs: list  # from the status route
-    builds: int
-    traces: int
-    compiler_runs: int
     seconds: float
-    eager: "Job | None" = None  # these two are set by `submit_checked`
+    bypassed: "Job | None" = None  # these two are set by `submit_checked`
     difference: float | None = None
-
-    @property
-    def run(self):
-        (run,) = self.runs
-        return run
-
-    @property
-    def compiled(self):
-        return self.run["compiled_calls"] > 0 and self.run["eager_calls"] == 0
-
-    @property
-    def reasons(self):
-        return " ".join(self.run["reasons"])
 
 
 class Server:

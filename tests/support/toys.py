@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -15,9 +14,11 @@ from torch import nn
 import shape_cache
 
 from . import ROOT, relative_error
+from .outcome import Outcome
 from .probe_pack.counting import counts
 
 WIDTH = 16
+STATIC = {"dynamic": False, "unbacked": False}
 
 
 class Block(nn.Module):
@@ -33,6 +34,12 @@ class Block(nn.Module):
         return x + self.gain * self.mix(x, context)
 
 
+class Overwrites(Block):
+    def forward(self, x, context):
+        x += self.mix(x, context)
+        return x
+
+
 class Toy(nn.Module):
     def __init__(self, block=Block, width=WIDTH):
         super().__init__()
@@ -46,26 +53,6 @@ class Toy(nn.Module):
 
 def toy_inputs(batch=1, tokens=6, prompt=4, **options):
     return torch.randn(batch, tokens, WIDTH, **options), torch.randn(batch, prompt, WIDTH, **options)
-
-
-@dataclass
-class Outcome:
-    run: dict
-    builds: int  # these three are counted at Inductor, Dynamo and the compiler
-    traces: int
-    compiler_runs: int
-
-    @property
-    def compiled(self):
-        return self.run["compiled_calls"] > 0 and self.run["eager_calls"] == 0
-
-    @property
-    def eager(self):
-        return self.run["eager_calls"] > 0 and self.run["compiled_calls"] == 0
-
-    @property
-    def reasons(self):
-        return " ".join(self.run["reasons"])
 
 
 class Compiled:
@@ -91,7 +78,7 @@ class Compiled:
             results.append(getattr(result, "sample", result))
         assert relative_error(*results) < bound
         work = {name: count - before[name] for name, count in counts().items()}
-        return Outcome(self.handle.report()["runs"][-1], **work)
+        return Outcome(self.handle.report()["runs"][-1:], **work)
 
 
 def in_new_process(script, folder, **environment):

@@ -73,9 +73,9 @@ def submit_checked(server, nodes, bound=1e-4):
     """Runs the workflow and then its bypassed twin, and checks that they give the same latents."""
     job = server.submit(nodes)
     assert job.error is None, job.error
-    job.eager = server.submit(bypassed(nodes))
-    assert job.eager.error is None, job.eager.error
-    assert not job.eager.runs
-    job.difference = max(relative_error(job.latents[id], latent) for id, latent in job.eager.latents.items())
+    job.bypassed = server.submit(bypassed(nodes))
+    assert job.bypassed.error is None, job.bypassed.error
+    assert not job.bypassed.runs
+    job.difference = max(relative_error(job.latents[id], latent) for id, latent in job.bypassed.latents.items())
     assert job.difference < bound
     return job
