@@ -5,6 +5,6 @@ from typing import Any
 
 def comfy_entrypoint() -> Any:
     # Imported here, because tools such as pytest import this file with no ComfyUI around it.
-    from .nodes import ShapeCacheExtension
+    from .nodes import extension
 
-    return ShapeCacheExtension()
+    return extension()

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from comfy_api.latest import ComfyExtension, io
-from server import PromptServer
-
-from .compile_node import ShapeCacheCompile
-from .routes import add_routes
-from .state import jobs
+import inspect
+from typing import Any
 
 
-class ShapeCacheExtension(ComfyExtension):
-    async def on_load(self) -> None:
-        server = getattr(PromptServer, "instance", None)  # there is none where ComfyUI is used as a library
-        if server is not None:
-            add_routes(server.routes)
-            jobs.follow(server.prompt_queue)
+def extension() -> Any:
+    """Raises, for ComfyUI to log in one line, where ComfyUI is too old to import the rest."""
+    import comfyui_version
+    from comfy import model_management, ops
+    from comfy_api.latest import io
 
-    async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [ShapeCacheCompile]
+    if not (
+        "advanced" in inspect.signature(io.Boolean.Input).parameters
+        and "search_aliases" in inspect.signature(io.Schema).parameters
+        and hasattr(ops, "uncast_bias_weight")
+        and hasattr(model_management, "is_oom")
+    ):
+        raise RuntimeError(
+            f"Shape Cache needs ComfyUI 0.33 or newer, and this is {comfyui_version.__version__}. "
+            "Update ComfyUI to get the Compile nodes."
+        )
+    from .registration import ShapeCacheExtension
+
+    return ShapeCacheExtension()

@@ -45,6 +45,12 @@ def stand_in(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tens
 
 
 def call(target: str, tensors: list[Tensor], options: dict[str, Any]) -> Tensor:
+    if OVERRIDE in options:  # it may keep its tensors, and the graph reuses their buffers
+        return _call(target, [tensor.clone() for tensor in tensors], options).clone()
+    return _call(target, tensors, options)
+
+
+def _call(target: str, tensors: list[Tensor], options: dict[str, Any]) -> Tensor:
     name, written = _read(target)
     arguments = {}
     for key, kind, value in written:

@@ -1,4 +1,4 @@
-"""The Compile node."""
+"""The Compile nodes: for a model, a VAE and a ControlNet, with the same settings."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from comfy_api.latest import io
 
 from ..shape_cache.errors import SettingError
 from ..shape_cache.settings import CHOICES, LIMITS, Settings
+from .controlnet import compiled_controlnet
+from .vae import compiled_vae
 from .wrappers import compiled_clone
 
 # In the order of the node's widgets, which saved workflows depend on: add new ones at the end.
@@ -34,21 +36,7 @@ _TOOLTIPS = {
 _ESSENTIAL = ("dynamic", "unbacked", "duck_shape", "freeze_after_warmup")
 
 
-class ShapeCacheCompile(io.ComfyNode):
-    @classmethod
-    def define_schema(cls) -> io.Schema:
-        return io.Schema(
-            node_id="ShapeCacheCompile",
-            display_name="Compile (Shape Cache)",
-            category="Shape Cache",
-            description="Compiles the model once for all sizes and keeps the result on disk. "
-            "Put it between a loader and a sampler; LoRAs may come before or after it.",
-            search_aliases=["torch compile", "torch.compile", "inductor"],
-            inputs=[io.Model.Input("model", tooltip="The model to compile."), *map(_input, _TOOLTIPS)],
-            outputs=[io.Model.Output(tooltip="The same model, compiled when it is sampled.")],
-            hidden=[io.Hidden.unique_id],
-        )
-
+class _CompileNode(io.ComfyNode):
     @classmethod
     def validate_inputs(cls, warmup_runs: int | None = None, max_graphs: int | None = None) -> bool | str:
         """In place of ComfyUI's check of these two, whose message names only the limit that was crossed."""
@@ -59,9 +47,53 @@ class ShapeCacheCompile(io.ComfyNode):
             return str(error)
         return True
 
+
+class ShapeCacheCompile(_CompileNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        where = "Put it between a loader and a sampler; LoRAs may come before or after it."
+        return _schema("ShapeCacheCompile", "Compile", io.Model, "model", "model", where)
+
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
         return io.NodeOutput(compiled_clone(model, cls.hidden.unique_id, Settings.named(settings)))
+
+
+class ShapeCacheCompileVAE(_CompileNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        where = "Put it between a loader and any node that decodes or encodes, tiled or not."
+        return _schema("ShapeCacheCompileVAE", "Compile VAE", io.Vae, "vae", "VAE", where)
+
+    @classmethod
+    def execute(cls, vae: Any, **settings: Any) -> io.NodeOutput:
+        return io.NodeOutput(compiled_vae(vae, cls.hidden.unique_id, Settings.named(settings)))
+
+
+class ShapeCacheCompileControlNet(_CompileNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        where = "Put it between a loader and Apply ControlNet."
+        return _schema(
+            "ShapeCacheCompileControlNet", "Compile ControlNet", io.ControlNet, "control_net", "ControlNet", where
+        )
+
+    @classmethod
+    def execute(cls, control_net: Any, **settings: Any) -> io.NodeOutput:
+        return io.NodeOutput(compiled_controlnet(control_net, cls.hidden.unique_id, Settings.named(settings)))
+
+
+def _schema(node_id: str, title: str, kind: Any, name: str, noun: str, where: str) -> io.Schema:
+    return io.Schema(
+        node_id=node_id,
+        display_name=f"{title} (Shape Cache)",
+        category="Shape Cache",
+        description=f"Compiles the {noun} once for all sizes and keeps the result on disk. {where}",
+        search_aliases=["torch compile", "torch.compile", "inductor"],
+        inputs=[kind.Input(name, tooltip=f"The {noun} to compile."), *map(_input, _TOOLTIPS)],
+        outputs=[kind.Output(tooltip=f"The same {noun}, compiled when it is used.")],
+        hidden=[io.Hidden.unique_id],
+    )
 
 
 def _input(name: str) -> Any:

@@ -1,37 +1,26 @@
-"""ComfyUI as the engine sees it: which layers it manages, and which patches a graph cannot take."""
+"""ComfyUI as the engine sees it."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib.metadata
+import sys
 from typing import Any
 
+import torch
 from comfy import model_management, ops
 from comfy.ldm.modules import attention as comfy_attention
-from comfy.patcher_extension import WrappersMP
 from torch import Tensor, nn
 
+from ..shape_cache.call import Call
 from ..shape_cache.errors import Miss
 from ..shape_cache.host import Host
-from . import attention
-
-# Patches that blocks run themselves. Others run between blocks and need nothing; one that a block
-# does read is traced, with its guards, because the graph gets the whole of the options.
-_PATCHES_IN_BLOCKS = ("attn", "middle_patch", "mlp_patch")
+from . import attention, attention_patches, patches, weights
 
 
 class ComfyHost(Host):
     manages_weights = True
     options_argument = "transformer_options"
-
-    def manages(self, layer: nn.Module) -> bool:
-        return isinstance(layer, ops.CastWeightBiasOp)
-
-    def plain_class(self, layer: nn.Module) -> type[nn.Module] | None:
-        for plain in (nn.LayerNorm, nn.RMSNorm):
-            stock = getattr(ops.disable_weight_init, plain.__name__)
-            if type(layer).forward is stock.forward and layer.weight is None:
-                return plain
-        return None
 
     def packages(self) -> dict[str, str]:
         try:
@@ -39,40 +28,56 @@ class ComfyHost(Host):
         except importlib.metadata.PackageNotFoundError:
             return {}
 
-    def check(self, block: nn.Module, options: Any, scope: str) -> None:
+    def manages(self, layer: nn.Module) -> bool:
+        return isinstance(layer, ops.CastWeightBiasOp)
+
+    def stand_in(self, layer: nn.Module) -> type[nn.Module]:
+        return weights.stand_in(layer)
+
+    def disguise(self, stand_in: nn.Module, device: torch.device) -> None:
+        weights.disguise(stand_in, device)
+
+    def weights(self, layer: nn.Module, like: Tensor) -> Tensor:
+        return weights.cast(layer, like)
+
+    def unpatched_layer(self, layer: nn.Module) -> dict[str, Any]:
+        return weights.unpatched(layer)
+
+    def check(self, call: Call, scope: str) -> None:
         model_management.throw_exception_if_processing_interrupted()
-        options = options or {}
-        patches = [
-            name for group in ("patches", "patches_replace") for name, used in options.get(group, {}).items() if used
-        ]
-        if scope == "blocks":
-            patches = [name for name in patches if name.startswith(_PATCHES_IN_BLOCKS)]
-        else:
-            if any(options.get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL, {}).values()):
-                patches.append("a diffusion model wrapper")
-            if attention.OVERRIDE in options:  # it may read the block index, which a whole graph never sets
-                patches.append("an attention override")
-        if patches:
-            raise Miss(f"a patch runs inside it ({', '.join(patches)})")
-        if attention.OVERRIDE not in options and _prefers_other_attention(block):
+        if found := (patches.inside_block if scope == "blocks" else patches.inside_model)(call):
+            raise Miss(f"a patch runs inside it ({', '.join(found[:4])})")
+        if attention.OVERRIDE not in (call.options or ()) and _prefers_other_attention(call.block):
             raise Miss("the checkpoint chooses its own attention for it")
 
-    def traced_options(self, options: Any) -> Any:
+    def traced_options(self, call: Call) -> Any:
+        options = self.unpatched_options(call)
         if not isinstance(options, dict):
             return options
-        # The job's own override comes and goes without changing the keys or their order.
-        others = {name: value for name, value in options.items() if name != attention.OVERRIDE}
-        return {**others, attention.OVERRIDE: attention.stand_in}
+        # In one order, so that a patch which comes and goes changes nothing that torch guards.
+        return dict(sorted({**options, attention.OVERRIDE: attention.stand_in}.items(), key=lambda item: str(item[0])))
 
-    def runs_foreign_code(self, options: Any) -> bool:
-        return attention.OVERRIDE in (options or ())
+    def unpatched_options(self, call: Call) -> Any:
+        if not isinstance(call.options, dict):
+            return call.options
+        options = attention_patches.without(call)
+        options.pop(attention.OVERRIDE, None)
+        return options
 
-    def call_opaque(self, target: str, tensors: list[Tensor], options: Any) -> Tensor:
-        return attention.call(target, tensors, options)
+    def call_opaque(self, call: Call, target: str, tensors: list[Tensor]) -> Tensor:
+        return attention_patches.attend(call, tensors, lambda: attention.call(target, tensors, call.options))
+
+    def unrecorded(self) -> contextlib.AbstractContextManager[Any]:
+        """ComfyUI after 0.33 records a model call's allocations, and replays them in the next."""
+        pause = getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", contextlib.nullcontext)
+        context: contextlib.AbstractContextManager[Any] = pause()
+        return context
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return super().is_out_of_memory(error) or bool(model_management.is_oom(error))
 
     def must_raise(self, error: Exception) -> bool:
-        cancelled = isinstance(error, model_management.InterruptProcessingException)
-        return cancelled or super().must_raise(error) or bool(model_management.is_oom(error))
+        return isinstance(error, model_management.InterruptProcessingException) or self.is_out_of_memory(error)
 
 
 def _prefers_other_attention(block: nn.Module) -> bool:

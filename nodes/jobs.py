@@ -1,4 +1,4 @@
-"""Groups sampler passes into runs: one for each Compile node in a queued prompt."""
+"""Groups the work of a job into runs: one for each Compile node in a queued prompt."""
 
 from __future__ import annotations
 
@@ -25,6 +25,15 @@ class Node:
     id: str | None
     model: ModelCache
     settings: Settings
+    overruled: tuple[str | None, ...] = ()  # the ids of the Compile nodes before it in the chain
+
+    @classmethod
+    def following(cls, earlier: Node | None, id: str | None, model: ModelCache, settings: Settings) -> Node:
+        return cls(id, model, settings, (*earlier.overruled, earlier.id) if earlier else ())
+
+    def __deepcopy__(self, memo: Any) -> Node:
+        """A multi-GPU copy of a model belongs to the same node."""
+        return self
 
 
 class Jobs:
@@ -36,6 +45,7 @@ class Jobs:
         self._runs: dict[Node, Run] = {}
         self._prompt_id: str | None = None
         self._failed = False
+        self._depth = 0
 
     def follow(self, queue: Any) -> None:
         """Ends the job when the queue does.
@@ -66,20 +76,26 @@ class Jobs:
                 record = RunRecord(node.model.plan.model_hash, self._prompt_id, node.id)
                 self._report.add(record)
                 self._runs[node] = Run(node.model, node.settings, record)
+                for id in node.overruled:
+                    self._runs[node].note(f"Compile node {id} was skipped: of those in a chain, the last one counts.")
             return self._runs[node]
 
     @contextlib.contextmanager
-    def sampling(self, node: Node) -> Iterator[None]:
-        """One sampler pass. Outside a prompt it is the whole job."""
-        self.run_of(node)
+    def working(self, node: Node) -> Iterator[Run]:
+        """A sampler pass, a ControlNet call, a decode or an encode. Outside a prompt the outermost is the whole job."""
+        with self._lock:
+            run = self.run_of(node)
+            self._depth += 1
         try:
-            yield
+            yield run
         except BaseException:
             self._failed = True
             raise
         finally:
-            if self._prompt_id is None:
-                self._end(succeeded=not self._failed)
+            with self._lock:
+                self._depth -= 1
+                if self._prompt_id is None and not self._depth:
+                    self._end(succeeded=not self._failed)
 
     def _end(self, *, succeeded: bool) -> None:
         with self._lock:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Callable
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -11,15 +12,17 @@ import folder_paths
 from torch import nn
 
 from ..shape_cache.discovery import Plan, discover
+from ..shape_cache.host import Host
 from ..shape_cache.model import ModelCache
 from ..shape_cache.settings import Policy
 from ..shape_cache.store import LocalStore, store_folder
 from .host import ComfyHost
 
+_HOST = ComfyHost()
+
 
 class Models:
     def __init__(self) -> None:
-        self._host = ComfyHost()
         self._plans: weakref.WeakKeyDictionary[nn.Module, dict[str, Plan]] = weakref.WeakKeyDictionary()
         self._caches: dict[tuple[Plan, Policy], ModelCache] = {}
 
@@ -28,13 +31,15 @@ class Models:
         # A bucket is executable code, and ComfyUI's routes cannot write to user folders that start with "__".
         return LocalStore(store_folder(Path(folder_paths.get_user_directory()) / "__shape_cache"))
 
-    def cache_for(self, patcher: Any, policy: Policy) -> ModelCache:
-        denoiser = patcher.model.diffusion_model
-        plans = self._plans.setdefault(denoiser, {})
+    def cache_for(
+        self, patcher: Any, module: Callable[[], nn.Module], policy: Policy, host: Host = _HOST
+    ) -> ModelCache:
+        """`module` gives the part of the patcher's model that is to be compiled. It is asked once for each load."""
+        plans = self._plans.setdefault(patcher.model, {})
         if policy.scope not in plans:
-            plans[policy.scope] = discover(denoiser, self._host, policy.scope)
+            plans[policy.scope] = discover(module(), host, policy.scope)
         plan = plans[policy.scope]
-        cache = self._caches.setdefault((plan, policy), ModelCache(plan, policy, self._host, self._store))
+        cache = self._caches.setdefault((plan, policy), ModelCache(plan, policy, host, self._store))
         match getattr(patcher, "cached_patcher_init", None):
             case (_, (str(path), *_), *_):  # what the core loaders leave
                 cache.labels.add(PurePath(path).name)

@@ -1,52 +1,64 @@
-"""Hooks the engine into a model's sampling. Clones share their modules, so nothing is left on them."""
+"""Hooks the engine into a model's sampling."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Iterator
 from typing import Any
 
 from comfy.patcher_extension import WrappersMP
 from torch import nn
 
-from ..shape_cache.dispatch import dispatch
-from ..shape_cache.interception import Interceptor
-from ..shape_cache.run import Run
+from ..shape_cache.compiler.modules import mapped_copy
 from ..shape_cache.settings import Settings
+from .interception import intercepted
 from .jobs import Node
 from .state import jobs, models
 
 _KEY = "shape_cache"
+_TORCH_COMPILE_KEY = "torch.compile"  # of the wrapper that TorchCompileModel and KJNodes' compile nodes add
 
 
 def compiled_clone(patcher: Any, node_id: str | None, settings: Settings) -> Any:
     if not isinstance(getattr(patcher.model, "diffusion_model", None), nn.Module):
         raise TypeError(f"Shape Cache cannot compile a {type(patcher.model).__name__}: it has no diffusion_model.")
-    node = Node(node_id, models.cache_for(patcher, settings.policy), settings)
+    cache = models.cache_for(patcher, lambda: _unpatched_denoiser(patcher), settings.policy)
+    node = Node.following(patcher.get_attachment(_KEY), node_id, cache, settings)
 
     def sample(executor: Any, *args: Any, **kwargs: Any) -> Any:
-        with jobs.sampling(node):
+        with jobs.working(node) as run:
+            if _drop_torch_compile(executor.class_obj.model_options):
+                run.note("Another compile node is in the chain. It was skipped, and can be removed.")
             return executor(*args, **kwargs)
 
     def apply_model(executor: Any, *args: Any, **kwargs: Any) -> Any:
         # From the executor, not the patcher: a multi-GPU clone has these wrappers and modules of its own.
-        with _intercepted(executor.class_obj.diffusion_model, jobs.run_of(node)):
+        model = executor.class_obj
+        with intercepted(model.diffusion_model, jobs.run_of(node), getattr(model, "current_patcher", None)):
             return executor(*args, **kwargs)
 
     clone = patcher.clone()
+    clone.set_attachments(_KEY, node)
     for kind, wrapper in ((WrappersMP.OUTER_SAMPLE, sample), (WrappersMP.APPLY_MODEL, apply_model)):
-        clone.remove_wrappers_with_key(kind, _KEY)  # of two Compile nodes in a chain, the last one counts
+        clone.remove_wrappers_with_key(kind, _KEY)
         clone.add_wrapper_with_key(kind, _KEY, wrapper)
     return clone
 
 
-@contextlib.contextmanager
-def _intercepted(denoiser: nn.Module, run: Run) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for plan in run.model.plan.regions:
-            for path in plan.paths:
-                with contextlib.suppress(AttributeError):  # a patch has taken the block out
-                    interceptor = Interceptor(denoiser.get_submodule(path), functools.partial(dispatch, run, plan))
-                    stack.callback(interceptor.remove)
-        yield
+def _drop_torch_compile(model_options: dict[str, Any]) -> bool:
+    """From this pass's own copy of the options. That wrapper would build while frozen, and can miss patches."""
+    wrappers = model_options.get("transformer_options", {}).get("wrappers", {})
+    kept = dict(wrappers.get(WrappersMP.APPLY_MODEL, {}))
+    if not kept.pop(_TORCH_COMPILE_KEY, None):
+        return False
+    wrappers[WrappersMP.APPLY_MODEL] = kept
+    return True
+
+
+def _unpatched_denoiser(patcher: Any) -> nn.Module:
+    """The modules that an earlier job's patches have swapped stay so until the next load, and must not be hashed."""
+
+    def original(path: str, module: nn.Module) -> nn.Module:
+        backup = patcher.object_patches_backup.get(path)
+        module = backup if isinstance(backup, nn.Module) else module
+        return mapped_copy(module, lambda name, child: original(f"{path}.{name}", child), lambda same: same)
+
+    return original("diffusion_model", patcher.model.diffusion_model)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Iterator, Mapping
+from types import FunctionType
 from typing import Any
 
 from torch import nn
@@ -17,12 +18,12 @@ _LOAD_STATE = frozenset({"device", "dtype", "training"})
 
 
 def model_hash(model: nn.Module, host: Host) -> str:
-    return digest([(path, _structure(part, host), _configuration(part, host)) for path, part in _parts(model, host)])
+    return digest([(path, _structure(part, host), _configuration(part, host)) for path, part in parts(model, host)])
 
 
 def structure_hash(block: nn.Module, host: Host) -> str:
     """Equal for blocks with the same classes and weight shapes: the members of one region."""
-    return digest([(path, _structure(part, host)) for path, part in _parts(block, host)])
+    return digest([(path, _structure(part, host)) for path, part in parts(block, host)])
 
 
 def code_hash(blocks: list[nn.Module], host: Host) -> str:
@@ -31,23 +32,24 @@ def code_hash(blocks: list[nn.Module], host: Host) -> str:
     It lets a frozen model see that an update made its buckets useless. It is not what prevents a
     stale hit: the digest of the traced graph is.
     """
-    classes = {
-        base
-        for block in blocks
-        for _, part in _parts(block, host)
-        if not host.manages(part)
-        for base in type(part).__mro__
-        if not base.__module__.startswith("torch.")
-    }
-    members = (member for cls in classes for name, member in vars(cls).items() if not name.startswith("__"))
-    return code_digest(filter(inspect.isfunction, map(inspect.unwrap, filter(inspect.isfunction, members))))
+    classes = {type(part) for block in blocks for _, part in parts(block, host) if not host.manages(part)}
+    return code_digest(method for cls in classes for method in methods(cls))
 
 
-def _parts(module: nn.Module, host: Host, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+def methods(cls: type) -> Iterator[FunctionType]:
+    """The functions that a module class and its bases define, torch's and special ones apart."""
+    for base in cls.__mro__:
+        for name, member in () if base.__module__.startswith("torch.") else vars(base).items():
+            if inspect.isfunction(member) and not name.startswith("__"):
+                yield from filter(inspect.isfunction, [inspect.unwrap(member)])
+
+
+def parts(module: nn.Module, host: Host, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The module and those in it, under paths that start with a dot. A managed layer counts as one."""
     yield path, module
     if not host.manages(module):
         for name, child in module.named_children():
-            yield from _parts(child, host, f"{path}.{name}")
+            yield from parts(child, host, f"{path}.{name}")
 
 
 def _structure(module: nn.Module, host: Host) -> Any:

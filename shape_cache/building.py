@@ -1,4 +1,4 @@
-"""Builds a bucket for a call, unless freeze, `max_graphs` or an earlier failure forbids it."""
+"""Builds a bucket for a call, unless freeze, the machine, `max_graphs` or an earlier failure forbids it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import time
 from .bucket import Header
 from .call import Call
 from .compiler import Built, Trace, unbacked_obstacle
+from .doctor import build_obstacle
 from .errors import Miss, OverLimit
 from .families import SHARED_BY_BATCH, argument_of
 from .reasons import why_not_warm
@@ -22,6 +23,8 @@ def build(run: Run, region: Region, call: Call) -> None:
     if run.frozen:
         why = why_not_warm(run, region, call, known[0] if known else None)
         raise Miss(f"the model is frozen, and {why or 'nothing has been built for it'}")
+    if obstacle := build_obstacle(call.device):
+        raise Miss(f"it cannot be built here: {obstacle}")
     if failure := region.trace_failure(call):
         raise Miss(failure)
     if len(region.buckets) >= run.settings.max_graphs:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .compiler import Frame, watching_writes
+from .compiler import Frame
 from .compiler.modules import has_hooks
 from .coverage import Shapes
 from .environment import Ambient
@@ -19,7 +19,7 @@ from .errors import Miss
 from .host import Host
 from .layout import is_too_broadcast, standard_alias
 from .leaves import leaves, map_leaves
-from .twin import Twin
+from .twin import Twin, unpatched_copy
 
 _VALUES = (type(None), bool, int, float, str, torch.dtype)
 
@@ -28,8 +28,10 @@ class Call:
     def __init__(
         self, host: Host, block: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
+        declared, defaults = _parameters(type(block).forward)
+        if (name := host.options_argument) in defaults and name not in (*declared[: len(args)], *kwargs):
+            kwargs = {**kwargs, name: defaults[name]}  # as ControlNets leave them out; the graph needs its own
         self.host, self.block, self.forward, self.args, self.kwargs = host, block, forward, args, kwargs
-        declared = _parameter_names(type(block).forward)
         self._names = [declared[index] if index < len(declared) else f"argument {index}" for index in range(len(args))]
         given = {**dict(zip(self._names, args, strict=True)), **kwargs}
         self.options = given.pop(host.options_argument or "", None)
@@ -39,17 +41,23 @@ class Call:
         self.tensors = {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, Tensor)}
         self.device = next((tensor.device for tensor in self.tensors.values()), torch.device("cpu"))
         self.ambient = Ambient.now(self.device)
+        self.host_state: dict[str, Any] = {}  # what the host keeps between this call's opaque operations
 
     @property
     def batch(self) -> int | None:
         return next((tensor.shape[0] for tensor in self.tensors.values() if tensor.ndim), None)
+
+    @property
+    def is_captured(self) -> bool:
+        """Whether the host is capturing a CUDA graph, which a build or a check would spoil."""
+        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
     def eager(self) -> Any:
         return self.forward(*self.args, **self.kwargs)
 
     def check(self, scope: str) -> None:
         """Raises Miss for a call that no bucket may serve."""
-        self.host.check(self.block, self.options, scope)
+        self.host.check(self, scope)
         if not self.tensors:
             raise Miss("it was called without a tensor")
         for name, tensor in self.tensors.items():
@@ -101,11 +109,16 @@ class Call:
 
     @cached_property
     def twin(self) -> Twin:
-        return Twin(self.block, self.forward, self.host, self.device)
+        dtype = next((t.dtype for t in self.tensors.values() if t.is_floating_point()), torch.float32)
+        return Twin(self.block, self.forward, self.host, self.device, dtype)
 
-    @property
-    def runs_foreign_code(self) -> bool:
-        return bool(self.twin.patched) or self.host.runs_foreign_code(self.options)
+    def unpatched(self) -> Call:
+        """The same call without the patches that run inside opaque operations. It has the same graph."""
+        if not self.host.manages_weights:
+            return self
+        block = unpatched_copy(self.block, self.forward, self.host)
+        args, kwargs, _ = self._replace(lambda _, tensor: tensor, {}, self.host.unpatched_options(self))
+        return Call(self.host, block, block.forward, args, kwargs)
 
     def with_tensors(self, replace: Callable[[str, Tensor], Tensor], sizes: dict[str, int] | None = None) -> Call:
         """The same call on other tensors, and on other integers if `sizes` has them."""
@@ -120,22 +133,10 @@ class Call:
 
     def frame(self) -> Frame:
         """The arguments for a trace. The tensors are new objects, so that marking them leaves no trace."""
-        options = self.host.traced_options(self.options)
+        options = self.host.traced_options(self)
         args, kwargs, tensors = self._replace(lambda _, tensor: standard_alias(tensor), {}, options)
         names = {("args", index): name for index, name in enumerate(self._names)}
         return Frame(self.twin.module, args, kwargs, tensors, names | {("kwargs", name): name for name in kwargs})
-
-    def call_opaque(self, kind: str, target: str, tensors: list[Tensor]) -> Tensor:
-        # A patch gets copies and its result is copied: the graph reuses buffers, and a patch may keep them.
-        if kind != "layer":
-            if not self.host.runs_foreign_code(self.options):
-                return self.host.call_opaque(target, tensors, self.options)
-            return self.host.call_opaque(target, [tensor.clone() for tensor in tensors], self.options).clone()
-        layer: Callable[..., Tensor] = self.twin.layers[target]
-        if target not in self.twin.patched:
-            return layer(*tensors)
-        with watching_writes(tensors[0], f"a patch on {target} overwrites the layer's input") as copy:
-            return layer(copy).clone()
 
     def _replace(
         self, replace: Callable[[str, Tensor], Tensor], sizes: dict[str, int], options: Any
@@ -165,9 +166,11 @@ def _code_of(forward: Callable[..., Any]) -> Hashable:
 
 
 @functools.lru_cache(maxsize=1024)
-def _parameter_names(forward: Callable[..., Any]) -> tuple[str, ...]:
+def _parameters(forward: Callable[..., Any]) -> tuple[tuple[str, ...], dict[str, Any]]:
+    """The names that may be passed by position, and the defaults."""
     try:
         parameters = list(inspect.signature(forward).parameters.values())[1:]
     except (TypeError, ValueError):
-        return ()
-    return tuple(parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD)
+        return (), {}
+    names = tuple(parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD)
+    return names, {item.name: item.default for item in parameters if item.default is not item.empty}

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import json
 from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
 
 from . import __version__
 
@@ -12,13 +15,59 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="shape-cache", description="torch.compile for diffusion models, built once.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+
     about = "build, freeze and restore a small random-weight Flux; needs no ComfyUI and no download"
     commands.add_parser("demo", help=about, description=about).set_defaults(command=_demo)
-    status: int = parser.parse_args(argv).command()
+
+    about = "check that this machine can build and store buckets; exits with 1 if it cannot"
+    doctor = commands.add_parser("doctor", help=about, description=about)
+    doctor.add_argument("--device", type=_device, help="such as cpu or cuda:1; by default the GPU, if there is one")
+    doctor.add_argument("--store", metavar="FOLDER", help="by default the one that Shape Cache would use")
+    doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
+    doctor.set_defaults(command=_doctor)
+
+    arguments = parser.parse_args(argv)
+    status: int = arguments.command(arguments)
     return status
 
 
-def _demo() -> int:
+def _demo(_: argparse.Namespace) -> int:
     from . import demo
 
     return demo.main()
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    import torch
+
+    from . import doctor
+    from .store import LocalStore, store_folder
+
+    gpus = (kind for kind in ("cuda", "xpu", "mps") if getattr(torch, kind).is_available())
+    device = torch.device(arguments.device or next(gpus, "cpu"))
+    store = LocalStore(arguments.store or store_folder(_store_of_surrounding_comfyui()))
+    findings = [*doctor.build_findings(device), doctor.store_finding(store.folder)]
+    healthy = not any(finding.fix for finding in findings)
+    if arguments.json:
+        print(json.dumps({"device": str(device), "ok": healthy, "findings": list(map(asdict, findings))}, indent=2))
+    else:
+        for finding in findings:
+            print(f"{'PROBLEM' if finding.fix else 'ok':8}{finding.subject:10}{finding.text}")
+            if finding.fix:
+                print(f"{'':18}To fix it, {finding.fix}.")
+        print(f"Shape Cache {'is' if healthy else 'is not'} ready for {device}.")
+    return 0 if healthy else 1
+
+
+def _device(text: str) -> str:
+    import torch
+
+    try:
+        return str(torch.device(text.strip().lower()))
+    except RuntimeError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a device; try cpu, cuda or cuda:1") from None
+
+
+def _store_of_surrounding_comfyui() -> Path | None:
+    packs = Path(__file__).absolute().parents[2]
+    return packs.parent / "user" / "__shape_cache" if packs.name == "custom_nodes" else None

@@ -15,30 +15,29 @@ def digest(value: Any) -> str:
 
 
 def code_digest(functions: Iterable[FunctionType]) -> str:
-    """A hash of what these functions do, and the global functions that they name, torch's apart.
+    """A hash of what these functions do, and those that they reach. Files, positions and comments do not count."""
+    return digest(sorted({digest(_portable(function.__code__)) for function in reached(functions)}))
 
-    Files, positions and comments do not count.
-    """
-    reached = set(functions)
-    pending = list(reached)
+
+def reached(functions: Iterable[FunctionType]) -> set[FunctionType]:
+    """These functions and the global functions that they name, torch's apart."""
+    found = set(functions)
+    pending = list(found)
     while pending:
         function = pending.pop()
-        for value in map(function.__globals__.get, _names(function.__code__)):
-            if (
-                isinstance(value, FunctionType)
-                and value not in reached
-                and not str(value.__module__).startswith("torch")
-            ):
-                reached.add(value)
+        for name in (name for code in nested_code(function.__code__) for name in code.co_names):
+            value = function.__globals__.get(name)
+            if isinstance(value, FunctionType) and value not in found and not str(value.__module__).startswith("torch"):
+                found.add(value)
                 pending.append(value)
-    return digest(sorted({digest(_portable(function.__code__)) for function in reached}))
+    return found
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from nested_code(constant)
 
 
 def _portable(value: Any) -> Any:

@@ -19,6 +19,7 @@ _Found = Iterator[tuple[str, nn.Module]]
 class RegionPlan:
     id: str
     name: str
+    class_name: str
     paths: tuple[str, ...]  # of its blocks; "" is the model itself
 
 
@@ -33,21 +34,33 @@ class Plan:
 
 
 def discover(model: nn.Module, host: Host, scope: str) -> Plan:
-    blocks: dict[str, nn.Module] = {}
-    if scope == "blocks":
-        classes = Counter(type(module) for module in model.modules())
-        blocks = dict(_stacked_blocks(model, "", classes)) or dict(_alike_siblings(model, "", host))
+    blocks = host.blocks(model, scope)
+    if blocks is None:
+        blocks = (_repeated_blocks(model, host) if scope == "blocks" else None) or {"": model}
     groups: dict[str, dict[str, nn.Module]] = {}
-    for path, block in (blocks or {"": model}).items():
+    for path, block in blocks.items():
         groups.setdefault(structure_hash(block, host), {})[path] = block
     firsts = [next(iter(group.items())) for group in groups.values()]
     names = Counter(type(block).__name__ for _, block in firsts)
-    regions = tuple(
-        RegionPlan(id, type(block).__name__ + (f" at {path}" if names[type(block).__name__] > 1 else ""), tuple(group))
-        for (id, group), (path, block) in zip(groups.items(), firsts, strict=True)
-    )
+    regions = []
+    for (id, group), (path, block) in zip(groups.items(), firsts, strict=True):
+        name = type(block).__name__
+        regions.append(RegionPlan(id, f"{name} at {path}" if names[name] > 1 else name, name, tuple(group)))
     code = code_hash([block for _, block in firsts], host)
-    return Plan(model_hash(model, host), type(model).__name__, code, regions)
+    return Plan(model_hash(model, host), type(model).__name__, code, tuple(regions))
+
+
+def _repeated_blocks(model: nn.Module, host: Host) -> dict[str, nn.Module]:
+    classes = Counter(type(module) for module in model.modules())
+    found = dict(_stacked_blocks(model, "", classes)) or dict(_alike_siblings(model, "", host))
+    # Their like outside any stack, such as the middle blocks of a VAE, share their buckets.
+    kinds = {type(block) for block in found.values()}
+    structures = {structure_hash(block, host) for block in found.values()}
+    taken = {part for block in found.values() for part in block.modules()}
+    for path, module in model.named_modules():
+        if type(module) in kinds and module not in taken and structure_hash(module, host) in structures:
+            found[path] = module
+    return found
 
 
 def _stacked_blocks(parent: nn.Module, prefix: str, classes: Counter[type]) -> _Found:
@@ -55,6 +68,8 @@ def _stacked_blocks(parent: nn.Module, prefix: str, classes: Counter[type]) -> _
     for name, child in parent.named_children():
         inner = list(_stacked_blocks(child, f"{prefix}{name}.", classes))
         listed = isinstance(parent, _LISTS) or (isinstance(parent, nn.Sequential) and classes[type(child)] > 1)
+        if type(child) is nn.Sequential and len(list(parent.children())) == 1:  # wrapped, not stacked
+            listed = False
         if listed and not isinstance(child, _LISTS) and _layer_count(child) > 1 and not _is_stage(child, inner):
             yield prefix + name, child
         else:

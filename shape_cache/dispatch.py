@@ -25,11 +25,15 @@ def dispatch(
     forward: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
+    objection: str | None = None,
 ) -> Any:
+    """`objection` is the adapter's reason to run this block eagerly, if it has one."""
     region = None
     try:
         call = Call(run.model.host, block, forward, args, kwargs)
         region = run.region(plan, call)
+        if objection:
+            raise Miss(objection)
         call.check(run.settings.scope)
         result = run_live(run, region, call)
         return _run_cold(run, region, call) if result is REJECTED else result
@@ -46,8 +50,10 @@ def dispatch(
 
 
 def _run_cold(run: Run, region: Region, call: Call) -> Any:
+    if call.is_captured:
+        raise Miss("the host was capturing a CUDA graph, and no bucket was live")
     with run.remembering_misses(call):
-        with run.waiting(), region.lock:
+        with run.waiting(), region.lock, call.host.unrecorded():
             region.refresh(run.stored_headers())
             if not restore(run, region, call):
                 build(run, region, call)  # a Miss when frozen or at `max_graphs`

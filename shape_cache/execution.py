@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import logging
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .call import Call
-from .compiler import REJECTED, Frame, Program, Trace, serving
+from .compiler import REJECTED, Frame, Program, Trace, raised_outside_graph, serving
 from .errors import Miss, summary
 from .leaves import map_leaves
 from .region import Bucket, Region
 from .run import Run
-from .verification import Reference
+from .serving import serve
+from .verification import Unverified, mismatch
+
+log = logging.getLogger("shape_cache")
 
 
 def run_live(run: Run, region: Region, call: Call) -> Any:
@@ -33,34 +38,47 @@ def run_live(run: Run, region: Region, call: Call) -> Any:
 def _use(run: Run, region: Region, bucket: Bucket, program: Program, trace: Trace, call: Call, frame: Frame) -> Any:
     if bucket in run.failed_buckets:
         raise Miss(run.failed_buckets[bucket])
-    # An unbacked graph was traced as if the batch were not 1, so batch 1 gets a check of its own.
-    single = call.batch == 1
-    reference = None
-    if run.settings.verify and single not in bucket.verified and not call.runs_foreign_code:
-        if not trace.accepts(frame):
-            return REJECTED
-        with run.waiting():
-            reference = Reference.of(call)
     try:
-        result = _execute(program, trace, call, frame)
+        # An unbacked graph was traced as if the batch were not 1, so batch 1 gets a check of its own.
+        if run.settings.verify and (call.batch == 1) not in bucket.verified and bucket not in run.unverified_buckets:
+            if not trace.accepts(frame):
+                return REJECTED
+            _verify(run, region, bucket, program, trace, call)
+        # Triton kernels are tuned at their first launch.
+        with call.host.unrecorded() if bucket.unsaved and not bucket.verified else contextlib.nullcontext():
+            result = _execute(program, trace, call, frame)
     except Exception as error:
         if isinstance(error, Miss) or call.host.must_raise(error):
             raise
-        raise Miss(_set_aside(run, region, bucket, call, error)) from None
+        raise Miss(_set_aside(run, region, bucket, error)) from None
     if result is REJECTED:
         return result
-    if reference:
-        with contextlib.ExitStack() as unless_equal:
-            unless_equal.callback(reference.undo, call, trace.overwrites.inputs.values())
-            if mismatch := reference.mismatch(call, result):
-                raise Miss(_retire(run, region, bucket, mismatch))
-            unless_equal.pop_all()
-        bucket.verified.add(single)
     if bucket.unsaved:
         _save(run, region, bucket, program)
     bucket.hits += 1
     run.ran_compiled()
     return result
+
+
+def _verify(run: Run, region: Region, bucket: Bucket, program: Program, trace: Trace, call: Call) -> None:
+    def compiled(copy: Call) -> Any:
+        result = _execute(program, trace, copy, copy.frame())
+        if result is REJECTED:
+            raise Unverified("torch's guards reject a copy of the call")
+        return result
+
+    if call.is_captured:
+        return
+    try:
+        with run.waiting(), call.host.unrecorded():
+            difference = mismatch(call, compiled, trace.overwrites.inputs.values())
+    except Unverified as cause:
+        run.unverified_buckets.add(bucket)
+        run.note(f"The bucket of {region.name} ran unverified: {cause}. The next job tries again.")
+        return
+    if difference:
+        raise Miss(_retire(run, region, bucket, difference))
+    bucket.verified.add(call.batch == 1)
 
 
 def _execute(program: Program, trace: Trace, call: Call, frame: Frame) -> Any:
@@ -70,7 +88,7 @@ def _execute(program: Program, trace: Trace, call: Call, frame: Frame) -> Any:
             if not trace.accepts(frame):
                 return REJECTED
             raise Miss(f"it overwrites {name}, which shares memory with {other}")
-    with serving(call.call_opaque):
+    with serving(functools.partial(serve, call)):
         result = trace.run(frame, program)
     if result is REJECTED:
         return result
@@ -101,23 +119,26 @@ def _extent(tensor: Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
-def _set_aside(run: Run, region: Region, bucket: Bucket, call: Call, error: Exception) -> str:
-    """For this run only, since the cause may be the job's. A bucket that never ran may blame its unbacked batch."""
+def _set_aside(run: Run, region: Region, bucket: Bucket, error: Exception) -> str:
+    """For this run only, since the cause may be the job's. A bucket that has never run may blame its unbacked batch."""
     reason = run.failed_buckets[bucket] = f"its bucket failed when it ran ({summary(error)})"
-    if bucket.unsaved and bucket.header.coverage.unbacked and not call.runs_foreign_code:
+    if bucket.unsaved and bucket.header.coverage.unbacked and not raised_outside_graph(error):
         with region.lock:
             region.backed_because = f"with an unbacked one {reason}"
             region.drop(bucket)
     return reason
 
 
-def _retire(run: Run, region: Region, bucket: Bucket, mismatch: str) -> str:
-    reason = f"its bucket was retired, because {mismatch}"
+def _retire(run: Run, region: Region, bucket: Bucket, difference: str) -> str:
+    reason = f"its bucket was retired, because {difference}"
+    log.warning(
+        "Shape Cache retired a bucket of %s, because %s. The job keeps eager's result.", region.name, difference
+    )
     with region.lock:
         region.drop(bucket)
-        run.model.unusable[bucket.header.id] = f"A stored bucket of {region.name} was retired, because {mismatch}."
+        run.model.unusable[bucket.header.id] = f"A stored bucket of {region.name} was retired, because {difference}."
         if bucket.header.coverage.unbacked:  # worth one more build
-            region.backed_because = f"with an unbacked one {mismatch}"
+            region.backed_because = f"with an unbacked one {difference}"
         else:
             for trace in region.traces:
                 if trace.digest == bucket.header.graph:

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+
+from .layers import layer_kind
+
+if TYPE_CHECKING:
+    from .call import Call
 
 
 class Host:
@@ -14,33 +20,64 @@ class Host:
     #: The block argument that carries the host's own state. It is no part of a call's shapes.
     options_argument: str | None = None
 
-    def manages(self, layer: nn.Module) -> bool:
-        """Whether this layer must be called live, outside the graph."""
-        return False
-
-    def plain_class(self, layer: nn.Module) -> type[nn.Module] | None:
-        """For a managed layer with no weights: the torch class that computes the same and may be traced."""
+    def blocks(self, model: nn.Module, scope: str) -> dict[str, nn.Module] | None:
+        """By path, what to compile in a model for which discovery would choose badly."""
         return None
 
     def packages(self) -> dict[str, str]:
         """Key ingredients for the host's custom-op packages."""
         return {}
 
-    def check(self, block: nn.Module, options: Any, scope: str) -> None:
-        """Called before each region call. Raises Miss to run it eagerly, or the host's cancel."""
+    # Layers
 
-    def traced_options(self, options: Any) -> Any:
-        """The options as the graph sees them."""
-        return options
-
-    def runs_foreign_code(self, options: Any) -> bool:
-        """Whether `call_opaque` would reach a patch, which may keep state or keep its tensors."""
+    def manages(self, layer: nn.Module) -> bool:
+        """Whether this layer's weights must stay outside the graph."""
         return False
 
-    def call_opaque(self, target: str, tensors: list[Tensor], options: Any) -> Tensor:
-        """Runs an operation that `traced_options` kept out of the graph."""
+    def stand_in(self, layer: nn.Module) -> type[nn.Module]:
+        """The class that is traced for a managed layer: one from `layers`, or torch's own if it has no weights."""
+        return layer_kind(layer)
+
+    def disguise(self, stand_in: nn.Module, device: torch.device) -> None:
+        """Lets the host's own functions, which would read a layer's weights, be traced on its stand-in."""
+
+    def weights(self, layer: nn.Module, like: Tensor) -> Tensor:
+        """A managed norm's weight, and its bias if it has one, patched, cast and stacked in a new tensor."""
+        raise LookupError("this host manages no weights")
+
+    def unpatched_layer(self, layer: nn.Module) -> dict[str, Any]:
+        """Attributes under which a managed layer runs no stateful patch and does not round its input."""
+        return {}
+
+    # Calls
+
+    def check(self, call: Call, scope: str) -> None:
+        """Called before each region call. Raises Miss to run it eagerly, or the host's cancel."""
+
+    def traced_options(self, call: Call) -> Any:
+        """The options as the graph sees them."""
+        return call.options
+
+    def unpatched_options(self, call: Call) -> Any:
+        """The options without the patches that `call_opaque` would reach."""
+        return call.options
+
+    def call_opaque(self, call: Call, target: str, tensors: list[Tensor]) -> Tensor:
+        """Runs an operation that `traced_options` kept out of the graph.
+
+        The graph reuses the buffers of `tensors` and of the result, so a patch must get copies.
+        """
         raise LookupError(f"this host has no operation {target}")
+
+    # The process
+
+    def unrecorded(self) -> contextlib.AbstractContextManager[Any]:
+        """Entered, never twice, for work that later calls do not repeat: builds, restores, tuning and checks."""
+        return contextlib.nullcontext()
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, (torch.OutOfMemoryError, MemoryError))
 
     def must_raise(self, error: Exception) -> bool:
         """Whether an error belongs to the host (cancel, out of memory), so that no eager retry may hide it."""
-        return isinstance(error, (torch.OutOfMemoryError, MemoryError))
+        return self.is_out_of_memory(error)

@@ -24,6 +24,7 @@ class StandIn(nn.Module):
     """Also stands in for a managed layer of unknown kind, whose call then fails the trace."""
 
     sizes: ClassVar[tuple[str, ...]] = ()  # the attributes that fix the layer's weight shapes
+    calls_layer = True  # and so runs the patches on it
     live_path: str
 
     def forward(self, input: Tensor) -> Tensor:
@@ -81,6 +82,23 @@ class GroupNorm(_Norm, nn.GroupNorm):
 
     def mimic(self, input: Tensor) -> Tensor:
         return functional.group_norm(input, self.num_groups)
+
+
+class FusedGroupNorm(GroupNorm):
+    """Computes in the graph, with only the weights fetched. In a residual block there is little else to fuse."""
+
+    calls_layer = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.affine:
+            return functional.group_norm(input, self.num_groups, eps=self.eps)
+        weight, bias = fetch_weights(self.live_path, [2, self.num_channels], input.new_empty(0))
+        return functional.group_norm(input, self.num_groups, weight, bias, self.eps)
+
+
+def fetch_weights(path: str, shape: list[int], like: Tensor) -> Tensor:
+    """In traced code: what `Host.weights` gives for the live layer when the graph runs."""
+    return opaque("weights", path, [like], shape, like.dtype)
 
 
 class _Conv(_Mimic):

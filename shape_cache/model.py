@@ -56,6 +56,7 @@ class ModelCache:
                     "id": bucket.header.id,
                     "region": region.name,
                     "live": bucket.program is not None,
+                    "verified": bool(bucket.verified),
                     "hits": bucket.hits,
                     "build_seconds": bucket.header.build_seconds,
                     "traced_at": bucket.header.coverage.example.sizes.copy(),

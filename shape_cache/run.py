@@ -27,6 +27,7 @@ class Run:
     def __init__(self, model: ModelCache, settings: Settings, record: RunRecord) -> None:
         self.model, self.settings, self.record = model, settings, record
         self.failed_buckets: dict[Bucket, str] = {}
+        self.unverified_buckets: set[Bucket] = set()  # not compared again in this run
         self.warmup: Warmup | None = None
         self._lock = threading.RLock()
         self._stored: list[Header] | None = None
@@ -128,5 +129,8 @@ def finish(runs: Iterable[Run], *, succeeded: bool, counts: bool = True) -> None
         if succeeded and counts and run.warmup and run.warmup.name not in counted:
             counted.add(run.warmup.name)
             run.warmup.count_run()
+        if succeeded and not (run.record.compiled_calls or run.record.eager_calls):
+            idle = "none of its blocks was called" if run.model.plan.regions else "it has no part that a graph can take"
+            run.note(f"Nothing was compiled: {idle}.")
         run.record.state = "finished" if succeeded else "failed"
         log.info("%s", run.record.line(run.model.plan.model_name))

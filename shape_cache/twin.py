@@ -6,62 +6,92 @@ patch as it is now, and nothing that outlives the call refers to a weight.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .compiler.modules import has_hooks, mapped_copy, shallow_copy, weightless_copy
+from .compiler.modules import has_hooks, mapped_copy, shallow_copy, unhooked_view, weightless_copy
+from .errors import Miss
 from .host import Host
-from .layers import HiddenWeight, layer_kind
+from .layers import HiddenWeight
 from .layout import standard_alias
 
 _HIDDEN = HiddenWeight()
 
 
 class Twin:
-    def __init__(self, block: nn.Module, forward: Any, host: Host, device: torch.device) -> None:
-        """`forward` is what the block would run without Shape Cache."""
-        self._host = host
-        self._device = device
+    def __init__(self, block: nn.Module, forward: Any, host: Host, device: torch.device, dtype: torch.dtype) -> None:
+        """`forward` is what the block would run without Shape Cache; `dtype` is the one it computes in."""
+        self._host, self._device, self._dtype = host, device, dtype
         self.layers: dict[str, nn.Module] = {}  # the live layers behind the stand-ins, by path
         self.patched: set[str] = set()  # those with a hook or a replaced forward
-        self.module = self._copy(block, "") if host.manages_weights else shallow_copy(block)
+        self.module = (
+            _copy(block, host, self._stand_in, self._resident) if host.manages_weights else shallow_copy(block)
+        )
         _set_forward(self.module, block, forward)
 
-    def _copy(self, module: nn.Module, prefix: str) -> nn.Module:
-        twin = mapped_copy(module, lambda name, child: self._child(child, prefix + name), self._resident)
-        if "forward" in vars(module):
-            _set_forward(twin, module, module.forward)
-        return twin
-
-    def _child(self, module: nn.Module, path: str) -> nn.Module:
-        if not self._host.manages(module):
-            return self._copy(module, f"{path}.")
-        if has_hooks(module) or not _is_class_forward(module, module.forward):
+    def _stand_in(self, layer: nn.Module, path: str) -> nn.Module:
+        cls = self._host.stand_in(layer)
+        if has_hooks(layer) or not is_class_method(layer, "forward", layer.forward):
+            if not getattr(cls, "calls_layer", False):
+                raise Miss(f"a patch runs inside it (on {path}, whose arithmetic is in the graph)")
             self.patched.add(path)
-        elif plain := self._host.plain_class(module):
-            return weightless_copy(module, plain, weight=None, bias=None)
-        self.layers[path] = module
-        bias = None if getattr(module, "bias", None) is None else _HIDDEN
-        return weightless_copy(module, layer_kind(module), weight=_HIDDEN, bias=bias, live_path=path)
+        if not hasattr(cls, "calls_layer"):
+            return weightless_copy(layer, cls, weight=None, bias=None)
+        self.layers[path] = layer
+        bias = None if getattr(layer, "bias", None) is None else _HIDDEN
+        stand_in = weightless_copy(layer, cls, weight=_HIDDEN, bias=bias, live_path=path)
+        self._host.disguise(stand_in, self._device)
+        return stand_in
 
-    def _resident(self, weight: torch.Tensor) -> torch.Tensor:
+    def _resident(self, weight: Tensor) -> Tensor:
         """A block's bare weights change device with the load state; the graph must not see that."""
         weight = weight.detach().to(self._device)
-        return standard_alias(weight) if type(weight) is torch.Tensor else weight
+        if type(weight) is not Tensor:
+            return weight
+        # Widening fp8 is exact. It gives one bucket with and without fp8, which Triton lacks on older cards.
+        is_fp8 = weight.is_floating_point() and weight.element_size() == 1
+        return standard_alias(weight.to(self._dtype) if is_fp8 else weight)
 
 
-def _is_class_forward(module: nn.Module, forward: Any) -> bool:
+def unpatched_copy(block: nn.Module, forward: Any, host: Host) -> nn.Module:
+    """A block that computes with the live weights, but whose managed layers run no hook and no patch."""
+    copy = _copy(block, host, lambda layer, _: unhooked_view(layer, host.unpatched_layer(layer)), lambda same: same)
+    _set_forward(copy, block, forward)
+    return copy
+
+
+def is_class_method(module: nn.Module, name: str, method: Any) -> bool:
     # A patch that has been undone often leaves the original bound method on the instance.
-    return isinstance(forward, MethodType) and forward.__self__ is module and forward.__func__ is type(module).forward
+    return (
+        isinstance(method, MethodType) and method.__self__ is module and method.__func__ is getattr(type(module), name)
+    )
 
 
-def _set_forward(twin: nn.Module, live: nn.Module, forward: Any) -> None:
-    if _is_class_forward(live, forward):
-        vars(twin).pop("forward", None)
+def _copy(
+    module: nn.Module,
+    host: Host,
+    layer: Callable[[nn.Module, str], nn.Module],
+    weight: Callable[[Tensor], Tensor],
+    prefix: str = "",
+) -> nn.Module:
+    def child(name: str, part: nn.Module) -> nn.Module:
+        path = prefix + name
+        return layer(part, path) if host.manages(part) else _copy(part, host, layer, weight, f"{path}.")
+
+    copy = mapped_copy(module, child, weight)
+    if "forward" in vars(module):
+        _set_forward(copy, module, module.forward)
+    return copy
+
+
+def _set_forward(copy: nn.Module, live: nn.Module, forward: Any) -> None:
+    if is_class_method(live, "forward", forward):
+        vars(copy).pop("forward", None)
     elif isinstance(forward, MethodType) and forward.__self__ is live:
-        vars(twin)["forward"] = MethodType(forward.__func__, twin)
+        vars(copy)["forward"] = MethodType(forward.__func__, copy)
     else:
-        vars(twin)["forward"] = forward
+        vars(copy)["forward"] = forward

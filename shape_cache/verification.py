@@ -1,94 +1,115 @@
-"""Compares a bucket's result with eager's on the same call."""
+"""Compares a bucket with eager on copies of a call.
+
+Both sides run without the patches on layers and attention. Those lie outside the graph, so the graph is the same,
+and a patch that keeps state sees only the real call.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
-from dataclasses import dataclass
+import math
+import random
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .call import Call
+from .errors import summary
 from .leaves import leaves
 
 # The error allowed, as a share of what the block adds to its input, by the coarsest dtype in the call.
 TOLERANCE = {torch.float64: 1e-6, torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _ROUNDING_STEPS = 4  # allowed besides, in units of the result's own precision
+_CHUNK = 2**20  # elements compared at a time, so that the comparison needs no tensor of the result's size
 
 
-@dataclass
-class Reference:
-    before: dict[str, Tensor]  # the call's tensors as they were
-    expected: dict[str, Any]  # eager's result, and its tensors afterwards
-    random_state: Tensor
+class Unverified(Exception):
+    """The comparison could not be made, which says nothing against the bucket."""
 
-    @classmethod
-    def of(cls, call: Call) -> Reference | None:
-        """Runs eager on copies. None if there is no memory for that, which leaves the bucket unverified."""
-        state = _generator(call).get_rng_state(*_device(call))
-        try:
-            with torch.no_grad(), contextlib.suppress(torch.OutOfMemoryError):
-                copy = call.with_tensors(lambda _, tensor: tensor.clone())
-                expected = {**leaves(copy.eager(), "result"), **copy.tensors}
-                return cls({name: tensor.clone() for name, tensor in call.tensors.items()}, expected, state)
-            return None
-        finally:
-            _generator(call).set_rng_state(state, *_device(call))
 
-    def mismatch(self, call: Call, result: Any) -> str | None:
-        actual = {**leaves(result, "result"), **call.tensors}
-        dtypes = {call.ambient.autocast, *(leaf.dtype for leaf in actual.values() if isinstance(leaf, Tensor))}
-        tolerance = max((TOLERANCE[dtype] for dtype in dtypes if dtype in TOLERANCE), default=0.0)
-        for name, expected in self.expected.items():
-            if not isinstance(expected, Tensor):
-                continue
-            with contextlib.suppress(torch.OutOfMemoryError):
-                if problem := self._compare(actual.get(name), expected, tolerance):
-                    return f"its {name} {problem}"
+def mismatch(call: Call, compiled: Callable[[Call], Any], overwritten: Collection[str]) -> str | None:
+    """How `compiled` differs from eager on this call, if it does. The call and the random state stay as they are."""
+    try:
+        with torch.no_grad():
+            plain = call.unpatched()
+            expected = _eager(plain)
+            copy = plain.with_tensors(lambda name, tensor: tensor.clone() if name in overwritten else tensor)
+            with _same_random_state(call.device):
+                actual = {**leaves(compiled(copy), "result"), **copy.tensors}
+            return _first_difference(call, actual, expected)
+    except Exception as error:
+        if call.host.is_out_of_memory(error):
+            raise Unverified("there was no memory for the comparison") from None
+        raise
+
+
+def _eager(call: Call) -> dict[str, Any]:
+    """Eager's result, and its arguments afterwards."""
+    copy = call.with_tensors(lambda _, tensor: tensor.clone())
+    try:
+        with _same_random_state(call.device):
+            result = copy.eager()
+    except Exception as error:
+        if call.host.must_raise(error):
+            raise
+        raise Unverified(f"the block does not run without its patches ({summary(error)})") from None
+    # A copy that eager left alone is freed before the bucket runs.
+    after = {
+        name: old if torch.equal(old, copy.tensors[name]) else copy.tensors[name] for name, old in call.tensors.items()
+    }
+    return {**leaves(result, "result"), **after}
+
+
+@contextlib.contextmanager
+def _same_random_state(device: torch.device) -> Iterator[None]:
+    generators: list[tuple[Any, list[torch.device]]] = [(torch, [])]
+    if device.type != "cpu":
+        generators.append((torch.get_device_module(device), [device]))
+    python, states = random.getstate(), [module.get_rng_state(*where) for module, where in generators]
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        for (module, where), state in zip(generators, states, strict=True):
+            module.set_rng_state(state, *where)
+
+
+def _first_difference(call: Call, actual: dict[str, Any], expected: dict[str, Any]) -> str | None:
+    dtypes = {call.ambient.autocast, *(leaf.dtype for leaf in actual.values() if isinstance(leaf, Tensor))}
+    tolerance = max((TOLERANCE[dtype] for dtype in dtypes if dtype in TOLERANCE), default=0.0)
+    for name, tensor in expected.items():
+        if isinstance(tensor, Tensor) and (problem := _difference(call, actual.get(name), tensor, tolerance)):
+            return f"its {name} {problem}"
+    return None
+
+
+def _difference(call: Call, actual: Any, expected: Tensor, tolerance: float) -> str | None:
+    if not isinstance(actual, Tensor) or (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return "has another shape or dtype than eager's"
+    if actual is expected or torch.equal(actual, expected):
         return None
-
-    def undo(self, call: Call, overwritten: Iterable[str]) -> None:
-        """Puts the call's tensors and the random state back, so that it can be run eagerly."""
-        for name in overwritten:
-            call.tensors[name].copy_(self.before[name])
-        _generator(call).set_rng_state(self.random_state, *_device(call))
-
-    def _compare(self, actual: Any, expected: Tensor, tolerance: float) -> str | None:
-        if not isinstance(actual, Tensor) or (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-            return "has another shape or dtype than eager's"
-        if torch.equal(actual, expected):
-            return None
-        if expected.dtype not in TOLERANCE:
-            return None if expected.is_floating_point() or expected.is_complex() else "differs from eager's"
-        finite = expected.isfinite()
-        if (finite & ~actual.isfinite()).any():
-            return "has NaN or infinite values where eager's has none"
-
-        def norm(tensor: Tensor) -> float:
-            return float(
-                torch.linalg.vector_norm(
-                    tensor.where(finite, 0), dtype=torch.promote_types(tensor.dtype, torch.float32)
-                )
-            )
-
-        # In 16 bits a residual connection would hide the block's own error.
-        size = norm(expected)
-        changes = (
-            norm(expected - old)
-            for old in self.before.values()
-            if old.shape == expected.shape and old.dtype == expected.dtype
-        )
-        error = norm(actual - expected)
-        if error > tolerance * min([size, *changes]) + _ROUNDING_STEPS * torch.finfo(expected.dtype).eps * size:
-            return f"differs from eager's by {error / max(size, 1e-30):.1e}"
-        return None
+    if expected.dtype not in TOLERANCE:
+        return None if expected.is_floating_point() or expected.is_complex() else "differs from eager's"
+    error = _distance(expected, actual)
+    if not math.isfinite(error):
+        return "has NaN or infinite values where eager's has none"
+    # In 16 bits a residual connection would hide the block's own error.
+    size = _distance(expected, expected.new_zeros(()).expand_as(expected))
+    alike = (old for old in call.tensors.values() if (old.shape, old.dtype) == (expected.shape, expected.dtype))
+    added = min([size, *(_distance(expected, old) for old in alike)])
+    if error > tolerance * added + _ROUNDING_STEPS * torch.finfo(expected.dtype).eps * size:
+        return f"differs from eager's by {error / max(size, 1e-30):.1e}"
+    return None
 
 
-def _generator(call: Call) -> Any:
-    return torch if call.device.type == "cpu" else torch.get_device_module(call.device)
-
-
-def _device(call: Call) -> list[torch.device]:
-    return [] if call.device.type == "cpu" else [call.device]
+def _distance(expected: Tensor, other: Tensor) -> float:
+    """The norm of the difference, where `expected` is finite."""
+    if expected.numel() > _CHUNK:
+        longest = max(range(expected.ndim), key=expected.size)
+        halves = map(_distance, expected.chunk(2, longest), other.chunk(2, longest))
+        return math.hypot(*halves)
+    wide = torch.promote_types(expected.dtype, torch.float32)
+    difference = (expected.to(wide) - other.to(wide)).where(expected.isfinite(), 0)
+    return float(torch.linalg.vector_norm(difference, dtype=torch.float64))

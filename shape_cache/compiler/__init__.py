@@ -5,7 +5,7 @@ it needs of the sizes), `inductor` (code generation), `program` (the result, liv
 """
 
 from .frame import Frame
-from .opaque import serving, watching_writes
+from .opaque import raised_outside_graph, serving, watching_writes
 from .program import Program
 from .trace import REJECTED, Built, Trace
 from .versions import matmul_precision, unbacked_obstacle
@@ -17,6 +17,7 @@ __all__ = [
     "Program",
     "Trace",
     "matmul_precision",
+    "raised_outside_graph",
     "serving",
     "unbacked_obstacle",
     "watching_writes",

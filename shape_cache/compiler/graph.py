@@ -58,7 +58,7 @@ def steps(graph: fx.GraphModule) -> list[Step]:
 
 def _operation(node: fx.Node) -> str:
     if node.target is torch.ops.shape_cache.opaque.default:
-        return str(node.args[2] if node.args[1] == "layer" else node.args[1])
+        return str(node.args[2] if node.args[1] in ("layer", "weights") else node.args[1])
     return str(getattr(node.target, "__name__", node.target))
 
 

@@ -1,8 +1,10 @@
-"""Shallow copies of modules, which takes knowledge of `nn.Module`'s private fields."""
+"""Shallow copies and views of modules, which takes knowledge of `nn.Module`'s private fields."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +14,11 @@ _EMPTY_MODULE = vars(nn.Module())
 
 def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether `torch.compile` has wrapped this module, or compiled it in place."""
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
 def shallow_copy(module: nn.Module) -> nn.Module:
@@ -42,3 +49,25 @@ def weightless_copy(layer: nn.Module, cls: type[nn.Module], **attributes: Any) -
     state.update(_EMPTY_MODULE, training=layer.training, **attributes)
     state.pop("forward", None)
     return copy
+
+
+def unhooked_view(layer: nn.Module, attributes: dict[str, Any]) -> nn.Module:
+    """The layer with its class's forward, no hooks, and these attributes.
+
+    Not a copy: what a forward stores on the view, such as the place of a paged-in weight, is stored on the layer.
+    """
+    cls: Any = type(layer)
+    view: nn.Module = object.__new__(_view_class(cls))
+    unhooked = {"forward": MethodType(cls.forward, view), "_forward_hooks": {}, "_forward_pre_hooks": {}}
+    object.__setattr__(view, "_shown", {**attributes, **unhooked})
+    object.__setattr__(view, "__dict__", vars(layer))
+    return view
+
+
+@functools.lru_cache(maxsize=64)
+def _view_class(cls: type) -> type:
+    def attribute(view: nn.Module, name: str) -> Any:
+        shown = object.__getattribute__(view, "_shown")
+        return shown[name] if name in shown else object.__getattribute__(view, name)
+
+    return type(cls.__name__, (cls,), {"__slots__": ("_shown",), "__getattribute__": attribute})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import traceback
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
@@ -50,6 +51,11 @@ def watching_writes(tensor: Tensor, objection: str) -> Iterator[Tensor]:
         raise Miss(objection)
 
 
+def raised_outside_graph(error: Exception) -> bool:
+    """Whether the error comes from an opaque operation, and so from the host's layer or a patch."""
+    return any(frame.f_code is _server_code for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
 def _run(
     tensors: list[Tensor], kind: str, target: str, shape: list[int], dtype: torch.dtype, autocast: torch.dtype | None
 ) -> Tensor:
@@ -83,4 +89,5 @@ if not hasattr(torch.ops.shape_cache, "opaque"):
     _library.impl("opaque", _run, "CompositeExplicitAutograd")
     torch.library.register_fake("shape_cache::opaque", _fake, lib=_library)
 
+_server_code = vars(torch.ops.shape_cache.opaque).setdefault("code", _run.__code__)
 _server: ContextVar[Server] = vars(torch.ops.shape_cache.opaque).setdefault("server", ContextVar("server"))

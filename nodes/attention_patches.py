@@ -1,0 +1,80 @@
+"""Patches that a block calls in the place of its attention, or on the result.
+
+The graph already leaves attention to live code, so these run there, and need no graph of their own. This takes
+knowledge of what the block would have passed to them, and so holds for ComfyUI's own, unaltered classes only.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from comfy.ldm.flux import layers as flux
+from comfy.ldm.modules import attention as unet
+from torch import Tensor
+
+from ..shape_cache.call import Call
+
+GROUPS = ("patches", "patches_replace")
+_REPLACED = ("attn1", "attn2")  # in the order of a UNet block's attention calls
+_OUTPUT = "attn1_output_patch"
+
+
+def without(call: Call) -> dict[str, Any]:
+    """The call's options less these patches. Both groups are there even if empty, which saves a trace."""
+    options = {**call.options, **{group: call.options.get(group, {}) for group in GROUPS}}
+    if _is_unet_block(call):
+        options["patches_replace"] = {k: v for k, v in options["patches_replace"].items() if k not in _REPLACED}
+        # The block reads its place only to look those up, and a guard on it would cost a trace for each block.
+        options.update(block=None, block_index=0)
+    elif _is_flux_block(call):
+        options["patches"] = {k: v for k, v in options["patches"].items() if k != _OUTPUT}
+    return options
+
+
+def attend(call: Call, tensors: list[Tensor], attention: Callable[[], Tensor]) -> Tensor:
+    """What the block makes of one attention call on `tensors`."""
+    if call.options.get("patches_replace") and _is_unet_block(call):
+        position = call.host_state["attention calls"] = call.host_state.get("attention calls", -1) + 1
+        if patch := _replacement(call.options, _REPLACED[position]):
+            replaced: Tensor = patch(*(tensor.clone() for tensor in tensors), _unet_options(call))
+            return replaced.clone()
+    result = attention()
+    if (patches := call.options.get("patches", {}).get(_OUTPUT)) and _is_flux_block(call):
+        options = call.options.copy()
+        if "txt" in call.tensors:
+            options["img_slice"] = [call.tensors["txt"].shape[1], result.shape[1]]
+        for patch in patches:
+            result = patch(result, options)
+        return result.clone()
+    return result
+
+
+def _replacement(options: dict[str, Any], name: str) -> Any:
+    patches, place = options["patches_replace"].get(name, {}), options.get("block")
+    exact = None if place is None else (place[0], place[1], options.get("block_index", 0))
+    return patches.get(exact, patches.get(place))
+
+
+def _unet_options(call: Call) -> Any:
+    """One dict for both of a block's patches: the first may leave something in it for the second."""
+    block: Any = call.block
+    options = {name: value for name, value in call.options.items() if name not in GROUPS}
+    options.update(n_heads=block.n_heads, dim_head=block.d_head, attn_precision=block.attn_precision)
+    return call.host_state.setdefault("extra options", options)
+
+
+def _is_unet_block(call: Call) -> bool:
+    if not _is_stock(call.block, unet.BasicTransformerBlock):
+        return False
+    return all(part is None or _is_stock(part, unet.CrossAttention) for part in (call.block.attn1, call.block.attn2))
+
+
+def _is_flux_block(call: Call) -> bool:
+    return _is_stock(call.block, flux.DoubleStreamBlock) or _is_stock(call.block, flux.SingleStreamBlock)
+
+
+def _is_stock(module: Any, cls: Any) -> bool:
+    """Some packs replace a class's forward for the whole process."""
+    return type(module) is cls and getattr(cls.forward, "__globals__", None) is vars(sys.modules[cls.__module__])

@@ -1,0 +1,44 @@
+"""A ControlNet whose model runs through the engine. The loader's object and its module stay as they are."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from typing import Any
+
+from torch import nn
+
+from ..shape_cache.compiler.modules import shallow_copy
+from ..shape_cache.settings import Settings
+from .interception import intercepted
+from .jobs import Node
+from .state import jobs, models
+
+log = logging.getLogger("shape_cache")
+
+
+def compiled_controlnet(control: Any, node_id: str | None, settings: Settings) -> Any:
+    """The apply nodes copy a ControlNet, and keep only its module. So a second module on the same weights marks it."""
+    model = getattr(control, "control_model", None)
+    if not isinstance(model, nn.Module):  # a T2I adapter runs once in a job; a Control LoRA has no model until then
+        log.warning("Shape Cache: node %s cannot compile a %s, which runs as it is.", node_id, type(control).__name__)
+        return control
+    cache = models.cache_for(control.control_model_wrapped, lambda: model, settings.policy)
+    earlier = getattr(model, "shape_cache_node", None)
+    front = shallow_copy(model)
+    if earlier is None:
+        cls: type = type(model)
+        front.__class__ = _compiling_class(cls)
+    vars(front)["shape_cache_node"] = Node.following(earlier, node_id, cache, settings)
+    clone = control.copy()
+    clone.control_model = front
+    return clone
+
+
+@functools.cache
+def _compiling_class(cls: type[nn.Module]) -> type[nn.Module]:
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with jobs.working(self.shape_cache_node) as run, intercepted(self, run):
+            return cls.__call__(self, *args, **kwargs)
+
+    return type(cls.__name__, (cls,), {"__call__": call})

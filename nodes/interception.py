@@ -1,0 +1,76 @@
+"""Routes a model's blocks to the engine for the length of one call. Clones share their modules, so nothing stays."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from torch import nn
+
+from ..shape_cache.compiler.modules import is_compiled
+from ..shape_cache.dispatch import dispatch
+from ..shape_cache.interception import Interceptor, Route
+from ..shape_cache.run import Run
+from .patches import object_patch
+
+# Threads that call one module share its interceptors, and each has routes of its own.
+_routes: ContextVar[dict[nn.Module, Route]] = ContextVar("routes")
+_interceptors: dict[nn.Module, Interceptor] = {}
+_users: Counter[nn.Module] = Counter()
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def intercepted(model: nn.Module, run: Run, patcher: Any = None) -> Iterator[None]:
+    routes = dict(_routes_of(model, run, patcher))
+    with _lock:
+        _interceptors.update({block: Interceptor(block, _route) for block in routes if block not in _interceptors})
+        _users.update(routes.keys())
+    token = _routes.set({**_routes.get({}), **routes})
+    try:
+        yield
+    finally:
+        _routes.reset(token)
+        with _lock:
+            for block in routes:
+                _users[block] -= 1
+                if not _users[block]:
+                    del _users[block]
+                    _interceptors.pop(block).remove()
+
+
+def _routes_of(model: nn.Module, run: Run, patcher: Any) -> Iterator[tuple[nn.Module, Route]]:
+    if is_compiled(model):
+        run.note("Another pack has compiled this model, so Shape Cache left it alone. Remove one of the two nodes.")
+        return
+    for plan in run.model.plan.regions:
+        for path in plan.paths:
+            try:
+                block = model.get_submodule(path)
+            except AttributeError:  # a patch has taken the block out
+                continue
+            if is_compiled(block):
+                run.note(
+                    f"Another pack has compiled {plan.name}, so Shape Cache left it alone. Remove one of the two nodes."
+                )
+            elif type(block).__name__ != plan.class_name:
+                yield (
+                    block,
+                    functools.partial(
+                        dispatch, run, plan, objection=f"a patch replaces it with a {type(block).__name__}"
+                    ),
+                )
+            elif patch := object_patch(patcher, model, path, run.model.host):
+                yield block, functools.partial(dispatch, run, plan, objection=f"a patch runs inside it ({patch})")
+            else:
+                yield block, functools.partial(dispatch, run, plan)
+
+
+def _route(block: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    route = _routes.get({}).get(block)
+    return route(block, forward, args, kwargs) if route else forward(*args, **kwargs)

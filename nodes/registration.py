@@ -1,0 +1,21 @@
+"""Hands ComfyUI the nodes and the routes."""
+
+from __future__ import annotations
+
+from comfy_api.latest import ComfyExtension, io
+from server import PromptServer
+
+from .compile_node import ShapeCacheCompile, ShapeCacheCompileControlNet, ShapeCacheCompileVAE
+from .routes import add_routes
+from .state import jobs
+
+
+class ShapeCacheExtension(ComfyExtension):
+    async def on_load(self) -> None:
+        server = getattr(PromptServer, "instance", None)  # there is none where ComfyUI is used as a library
+        if server is not None:
+            add_routes(server.routes)
+            jobs.follow(server.prompt_queue)
+
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return [ShapeCacheCompile, ShapeCacheCompileVAE, ShapeCacheCompileControlNet]

@@ -1,0 +1,67 @@
+"""A VAE that decodes and encodes through the engine. It is a copy: the loader's object is shared with other nodes."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ..shape_cache.architecture import parts
+from ..shape_cache.settings import Settings
+from .host import ComfyHost
+from .interception import intercepted
+from .jobs import Node
+from .state import jobs, models
+
+_METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
+
+
+class VaeHost(ComfyHost):
+    def blocks(self, model: nn.Module, scope: str) -> dict[str, nn.Module] | None:
+        if any(isinstance(part, nn.Conv3d) for part in model.modules()):
+            return self._hand_written_layers(model)
+        if scope == "whole":  # nothing calls a VAE's own forward
+            return {name: half for name, half in model.named_children() if len(list(half.children())) > 1}
+        return None
+
+    def _hand_written_layers(self, model: nn.Module) -> dict[str, nn.Module]:
+        """A video VAE's blocks carry frames from one call to the next, which a graph cannot. Its norms do not."""
+        leaves = {
+            path[1:]: part
+            for path, part in parts(model, self)
+            if not (self.manages(part) or list(part.children()) or type(part).forward.__module__.startswith("torch."))
+        }
+        counts = Counter(map(type, leaves.values()))
+        return {path: leaf for path, leaf in leaves.items() if counts[type(leaf)] > 1}
+
+
+_HOST = VaeHost()
+
+
+def compiled_vae(vae: Any, node_id: str | None, settings: Settings) -> Any:
+    if not isinstance(getattr(vae, "first_stage_model", None), nn.Module):
+        raise TypeError("Shape Cache cannot compile this VAE: it has no model. Does its file hold VAE weights?")
+    cache = models.cache_for(vae.patcher, lambda: vae.first_stage_model, settings.policy, _HOST)
+    earlier = getattr(vae, "shape_cache_node", None)
+    clone = copy.copy(vae)
+    if earlier is None:
+        clone.__class__ = _compiling_class(vae.__class__)  # and not bound methods, since other nodes copy a VAE too
+    clone.shape_cache_node = Node.following(earlier, node_id, cache, settings)
+    return clone
+
+
+@functools.cache
+def _compiling_class(cls: type) -> type:
+    def compiling(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+            with jobs.working(self.shape_cache_node) as run, intercepted(self.first_stage_model, run):
+                return method(self, *args, **kwargs)
+
+        return wrapper
+
+    return type(cls.__name__, (cls,), {name: compiling(getattr(cls, name)) for name in _METHODS if hasattr(cls, name)})
