@@ -1,6 +1,6 @@
 """Sets up `.venv` in this folder, then runs the demo, the tests, the checks or the benchmark in it.
 
-usage: python dev.py demo | test [pytest arguments] | check | benchmark [arguments]
+usage: python dev.py demo | test [pytest arguments] | check | benchmark [waits | families | parts] [arguments]
 """
 
 from __future__ import annotations
@@ -15,7 +15,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).absolute().parent
 BIN = ROOT / ".venv" / ("Scripts" if os.name == "nt" else "bin")
-SOURCES = ("__init__.py", "nodes", "shape_cache", "dev.py")
+SOURCES = ("__init__.py", "nodes", "shape_cache", "dev.py", "doctor.py")
+BENCHMARKS = ("waits", "families", "parts")
 # Hundreds of megabytes of media, which a server starts without.
 UNNEEDED = ("comfyui-workflow-templates", "comfyui-embedded-docs")
 
@@ -64,13 +65,14 @@ def main() -> None:
         run("shape-cache", "demo", *arguments)
     elif command == "test":
         install(".[dev]", *host_requirements())
-        run("pytest", *arguments)
+        run("pytest", "--numprocesses=2", *arguments)  # a build keeps little more than one core busy
     elif command == "check":
         install(".[dev]")
         check()
     elif command == "benchmark":
-        install(".", *host_requirements())
-        run("python", "benchmarks/waits.py", *arguments)
+        install(".[dev]", *host_requirements())
+        name = arguments.pop(0) if arguments and arguments[0] in BENCHMARKS else BENCHMARKS[0]
+        run("python", f"benchmarks/{name}.py", *arguments)
     else:
         sys.exit(__doc__)
 

@@ -8,10 +8,8 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
+from host import comfyui_or_exit
 from support.comfy_server import Server, write_checkpoints
-from support.hosts import find_comfyui
 from support.workflows import EDITING_TRACE, bypassed, compile_node, submit_checked, workflow
 
 STEADY_JOBS = 7
@@ -59,7 +57,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3, choices=range(1, 21), metavar="1..20")
     repeats = parser.parse_args().repeats
-    comfyui = find_comfyui() or sys.exit("No ComfyUI was found. Set COMFYUI_PATH to an install.")
+    comfyui = comfyui_or_exit()
     with tempfile.TemporaryDirectory() as name:
         models = write_checkpoints(comfyui, Path(name) / "models")
         for model in ("flux", "wan"):

@@ -3,12 +3,24 @@ import os
 import pytest
 import torch
 
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # two workers share the cores, and must not spin on them
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_folders(tmp_path_factory):
     """No test sees the user's store or Inductor folder."""
     os.environ["SHAPE_CACHE_DIR"] = str(tmp_path_factory.mktemp("default-store"))
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share builds go to one worker."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(
+                pytest.mark.xdist_group("checkpoints" if item.get_closest_marker("comfyui") else item.path.stem)
+            )
 
 
 def pytest_runtest_setup(item):

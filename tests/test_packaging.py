@@ -9,6 +9,7 @@ import sys
 
 import pytest
 from support import ROOT
+from support.versions import BACKED
 
 import shape_cache
 
@@ -63,7 +64,8 @@ def test_an_install_gives_the_command_and_one_top_level_package(installs, source
 def test_the_demo_builds_once_freezes_and_restores(installs):
     output = run(installs["wheel"], command_in(installs["wheel"]), "demo")
     rows = [line.split()[-7:] for line in output.splitlines() if re.match(r" +\d+x\d+", line)]
-    assert [" ".join(row[:4]) for row in rows] == ["2 0 6 0", *["0 0 6 0"] * 4, "0 0 0 6", "0 2 6 0", "0 0 6 0"]
+    first = ["2 0 6 0", "0 0 6 0", f"{2 * BACKED} 0 6 0", "0 0 6 0", "0 0 6 0", "0 0 0 6"]
+    assert [" ".join(row[:4]) for row in rows] == [*first, "0 2 6 0", f"0 {2 * BACKED} 6 0"]
     assert all(float(row[-1]) < 1e-4 for row in rows)
     assert "the model is frozen, and autocast changed" in output
 

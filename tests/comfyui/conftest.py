@@ -3,6 +3,7 @@ import warnings
 import pytest
 from support.comfy_server import Server, write_checkpoints
 from support.hosts import find_comfyui
+from support.versions import BACKED
 from support.workflows import EDITING_TRACE, compile_node, submit_checked, workflow
 
 
@@ -28,9 +29,12 @@ def server(install):
 @pytest.fixture(scope="session")
 def cold_jobs(server):
     """The first job of each model under the default settings. After them both models are warm."""
-    return {
-        model: submit_checked(server, workflow(model, compile_node(), **EDITING_TRACE[0])) for model in ("flux", "wan")
-    }
+    jobs = {}
+    for model in ("flux", "wan"):
+        jobs[model] = submit_checked(server, workflow(model, compile_node(), **EDITING_TRACE[0]))
+        if BACKED:
+            assert submit_checked(server, workflow(model, compile_node(), batch=2)).builds == jobs[model].builds
+    return jobs
 
 
 @pytest.fixture

@@ -5,17 +5,25 @@ import urllib.error
 
 import pytest
 import torch
-from support.workflows import COMPILE, bypassed, compile_node, submit_checked, workflow
+from support.workflows import COMPILE, COMPILE_CONTROLNET, COMPILE_VAE, bypassed, compile_node, submit_checked, workflow
 
 pytestmark = pytest.mark.comfyui
 
 
-def test_the_inputs_their_order_and_their_defaults(server):
-    node = server.request(f"/object_info/{COMPILE}")[COMPILE]
+@pytest.mark.parametrize(
+    ("id", "title", "link", "kind"),
+    [
+        (COMPILE, "Compile", "model", "MODEL"),
+        (COMPILE_VAE, "Compile VAE", "vae", "VAE"),
+        (COMPILE_CONTROLNET, "Compile ControlNet", "control_net", "CONTROL_NET"),
+    ],
+)
+def test_the_inputs_their_order_and_their_defaults(server, id, title, link, kind):
+    node = server.request(f"/object_info/{id}")[id]
     required, optional = node["input"]["required"], node["input"]["optional"]
-    assert (node["display_name"], node["output"], required["model"][0]) == ("Compile (Shape Cache)", ["MODEL"], "MODEL")
+    assert (node["display_name"], node["output"], required[link][0]) == (f"{title} (Shape Cache)", [kind], kind)
     assert [(name, options.get("default")) for name, (_, options) in required.items()] == [
-        ("model", None),
+        (link, None),
         ("dynamic", True),
         ("unbacked", True),
         ("duck_shape", False),
@@ -76,11 +84,6 @@ def test_the_status_route_and_one_log_line_for_a_run(warm):
         assert (warm.store / model["model_hash"] / f"{bucket['id']}.safetensors").is_file()
 
 
-def test_of_two_nodes_in_a_chain_the_last_counts(warm):
-    job = submit_checked(warm, workflow("flux", compile_node(dynamic=False), compile_node()))
-    assert (job.run["node_id"], job.builds, job.compiled) == ("model1", 0, True)
-
-
 def test_bypassing_the_node_leaves_no_trace(warm):
     nodes = workflow("flux-finetune", ("Watch", {"strength": 0.0}), compile_node())
     before = warm.submit(bypassed(nodes))
@@ -93,14 +96,3 @@ def test_bypassing_the_node_leaves_no_trace(warm):
     after = warm.submit(bypassed(nodes))
     assert after.runs == []
     assert torch.equal(after.latents["save"], before.latents["save"])
-
-
-def test_cancel_passes_through_a_compiled_block(warm):
-    job = warm.submit(
-        workflow("flux", ("Watch", {"strength": 0.0}), compile_node(), ("CancelInLayer", {"strength": 0.0}))
-    )
-    assert job.error["node_id"] == "sampler"
-    assert "exception_message" not in job.error
-    assert (job.run["state"], job.run["eager_calls"]) == ("failed", 0)
-    assert not any(replaced for _, modules in warm.request("/probe/state")["models"] for _, _, replaced, _ in modules)
-    assert submit_checked(warm, workflow("flux", compile_node())).compiled

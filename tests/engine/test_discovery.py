@@ -28,7 +28,7 @@ class OneLayer(nn.Module):
 
 def test_blocks_are_found_under_any_name_and_depth():
     model = holder(head=Block(), deep=holder(zzz=nn.Sequential(Block(), Block())), keyed=nn.ModuleDict({"a": Block()}))
-    assert regions(model) == {"Block": ("deep.zzz.0", "deep.zzz.1", "keyed.a")}
+    assert regions(model) == {"Block": ("deep.zzz.0", "deep.zzz.1", "keyed.a", "head")}  # `head` is their like
 
 
 def test_each_width_of_a_class_is_a_region_of_its_own():

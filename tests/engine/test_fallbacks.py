@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from support.toys import Block, Compiled, Overwrites, Toy, toy_inputs
+from support.toys import Block, Compiled, Overwrites, Toy, spoil
+from support.versions import needs_unbacked
 
-from shape_cache.compiler import Program
 from shape_cache.region import SPARE_TRACES
 
 
@@ -112,17 +112,17 @@ def test_a_block_whose_guards_always_fail_is_not_traced_for_ever(store):
     assert "keeps changing" in jobs[-1].reasons
 
 
-def test_a_missing_compiler_is_reported_and_not_tried_again(store):
-    class Fresh(Block):  # with kernels that this process has not compiled
-        def forward(self, x, context):
-            return x + self.mix(x, context) * 0.1234
-
-    toy = Compiled(store, Toy(Fresh))
-    with torch._inductor.config.patch({"cpp.cxx": (str(store / "no-compiler"),)}):
-        jobs = [toy(), toy(), toy(2, 9), toy(2, 9)]
-    assert all(job.eager and "its build failed" in job.reasons and "C++ compiler" in job.reasons for job in jobs)
-    assert [jobs[1].traces, jobs[3].traces] == [0, 0]
-    assert not list(store.glob("*/*.safetensors"))
+def test_a_graph_break_costs_no_bucket_and_no_trace_when_frozen_while_other_blocks_are_compiled(store):
+    model = Toy()
+    model.stack.append(Breaks())
+    toy = Compiled(store, model, freeze_after_warmup=True, max_graphs=1)
+    jobs = [toy(tokens=tokens) for tokens in (6, 7, 8)]
+    assert [(job.builds, job.run["compiled_calls"], job.run["eager_calls"]) for job in jobs] == [
+        (1, 2, 1),
+        *[(0, 2, 1)] * 2,
+    ]
+    assert [(job.run["frozen"], job.traces) for job in jobs[1:]] == [(True, 0)] * 2
+    assert "Breaks ran eagerly: torch cannot trace it as one graph" in jobs[0].reasons
 
 
 def test_torch_compile_switched_off(store):
@@ -130,29 +130,6 @@ def test_torch_compile_switched_off(store):
         job = Compiled(store)()
     assert job.eager
     assert "torch.compile is switched off" in job.reasons
-
-
-def spoil(monkeypatch, change):
-    run = Program.__call__
-    monkeypatch.setattr(Program, "__call__", lambda self, inputs: change(run(self, inputs)))
-
-
-@pytest.mark.parametrize(
-    ("change", "reason"), [(1.01, "differs from eager's by 1.0e-02"), (float("nan"), "has NaN or infinite values")]
-)
-def test_verify_retires_a_wrong_bucket(store, monkeypatch, change, reason):
-    spoil(monkeypatch, lambda results: [result * change for result in results])
-    toy = Compiled(store, Toy(Overwrites))
-    jobs = [toy(), toy()]
-    assert all(job.eager and reason in job.reasons for job in jobs)
-    assert [job.builds for job in jobs] == [2, 0]  # an unbacked batch, then a backed one
-    assert not list(store.glob("*/*.safetensors"))
-
-
-def test_verify_off_makes_no_comparison(warm_store, monkeypatch):
-    spoil(monkeypatch, lambda results: [result * 1.01 for result in results])
-    assert Compiled(warm_store, verify=False).call(*toy_inputs(), bound=0.1).compiled
-    assert Compiled(warm_store, freeze_after_warmup=True).call(*toy_inputs()).eager
 
 
 def test_a_bucket_that_fails_late_has_not_touched_its_inputs(store, monkeypatch):
@@ -180,6 +157,7 @@ def test_cancel_and_out_of_memory_pass_through(store, monkeypatch, stage, error)
     assert toy().compiled
 
 
+@needs_unbacked
 def test_an_unbacked_bucket_that_cannot_run_gives_way_to_a_backed_one(store, monkeypatch):
     toy = Compiled(store)
     failures = [AssertionError("wrong stride")]
@@ -197,6 +175,7 @@ def test_an_unbacked_bucket_that_cannot_run_gives_way_to_a_backed_one(store, mon
     assert (second.builds, second.compiled) == (0, True)
 
 
+@needs_unbacked
 def test_an_unbacked_bucket_that_is_wrong_at_batch_1_gives_way_to_backed_ones(store, monkeypatch):
     toy = Compiled(store)
     assert toy(2).builds == 1

@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import relative_error
 from support.toys import STATIC, Compiled, toy_inputs
+from support.versions import batch_like_1
 
 import shape_cache
 
@@ -24,7 +25,7 @@ def test_the_grad_mode_of_the_call_and_of_its_tensors_does_not_matter(warm_store
     for made_in in (torch.no_grad, torch.inference_mode):
         for called_in in (torch.inference_mode, torch.no_grad):
             with made_in():
-                inputs = toy_inputs(2, 9)
+                inputs = toy_inputs(batch_like_1(2), 9)
             with called_in():
                 assert relative_error(toy.model(*inputs), toy.eager(*inputs)) < 1e-4
     assert [run["compiled_calls"] for run in toy.handle.report()["runs"]] == [2] * 4

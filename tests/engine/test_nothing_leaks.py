@@ -6,8 +6,9 @@ import weakref
 
 import pytest
 import torch
-from support.probe_pack import torch_settings
+from support.probe_pack.state import torch_settings
 from support.toys import Compiled, Toy, toy_inputs
+from support.versions import batch_like_1
 
 import shape_cache
 
@@ -88,6 +89,6 @@ def test_the_users_own_torch_compile_works_beside_a_frozen_model(warm_store):
     graphs = []
     own = torch.compile(lambda x: x.sin(), backend=lambda graph, inputs: graphs.append(graph) or graph)
     with toy.handle.run(), torch._dynamo.config.patch(error_on_recompile=True):
-        assert toy(2, 9).compiled
+        assert toy(batch_like_1(2), 9).compiled
         own(torch.ones(3))
     assert len(graphs) == 1

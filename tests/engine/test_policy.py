@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.toys import WIDTH, Block, Compiled, Toy
+from support.versions import BACKED, batch_like_1, needs_unbacked
 
 from shape_cache.compiler import versions
 
@@ -10,9 +11,9 @@ from shape_cache.compiler import versions
 @pytest.mark.parametrize(
     ("dynamic", "unbacked", "builds"),
     [
-        (True, True, [1, 0, 0, 0, 0]),
+        (True, True, [1, 0, BACKED, 0, 0]),
         (True, False, [1, 0, 1, 0, 0]),
-        (False, True, [1, 1, 0, 0, 0]),
+        (False, True, [1, 1, BACKED, BACKED, 0]),
         (False, False, [1, 1, 1, 1, 0]),
     ],
 )
@@ -23,6 +24,7 @@ def test_what_one_bucket_covers(store, dynamic, unbacked, builds):
     assert all(job.compiled for job in jobs)
 
 
+@needs_unbacked
 def test_an_unbacked_bucket_built_above_batch_1_covers_batch_1(store):
     toy = Compiled(store)
     assert [toy(batch).builds for batch in (3, 2, 1)] == [1, 0, 0]
@@ -51,12 +53,13 @@ def test_a_size_of_1_is_built_apart_unless_size_oblivious(warm_store):
     assert "the token count of x is 1; this bucket was built for 2 or more" in single.reasons
     oblivious = Compiled(warm_store, size_oblivious=True)
     jobs = [oblivious(tokens=6), oblivious(tokens=1)]
-    assert [(job.builds, job.compiled) for job in jobs] == [(1, True), (0, True)]
+    # Torch 2.9 traces without the question, but its Inductor then asks whether a size is 1.
+    assert [(job.builds, job.compiled) for job in jobs] == [(1, True), (BACKED, True)]
 
 
 def test_scope_whole_makes_one_call_of_one_graph(warm_store):
     whole = Compiled(warm_store, scope="whole")
-    jobs = [whole(), whole(2, 9)]
+    jobs = [whole(), whole(batch_like_1(2), 9)]
     assert [(job.builds, job.run["compiled_calls"]) for job in jobs] == [(1, 1), (0, 1)]
     assert Compiled(warm_store)().run["compiled_calls"] == 2
 
@@ -99,6 +102,7 @@ class SqueezesBatch(Block):
         return x + self.mix(x, context).squeeze(0).softmax(0)
 
 
+@needs_unbacked
 @pytest.mark.parametrize("block", [BranchesOnBatch, SqueezesBatch])
 def test_a_model_that_cannot_take_an_unbacked_batch_gets_a_backed_one(store, block):
     toy = Compiled(store, Toy(block), verify=False)
@@ -119,8 +123,9 @@ def test_an_older_torch_gets_a_backed_batch(store, monkeypatch):
     toy = Compiled(store)
     jobs = [toy(1), toy(2)]
     assert [(job.builds, job.compiled) for job in jobs] == [(1, True), (1, True)]
-    assert "has a backed batch" in jobs[0].reasons
-    assert f"torch {torch.__version__} cannot" in jobs[0].reasons
+    (reason,) = jobs[0].run["reasons"]
+    assert "has a backed batch" in reason
+    assert f"torch {torch.__version__} cannot" in reason
 
 
 class Positioned(Block):
@@ -128,7 +133,7 @@ class Positioned(Block):
         return x + self.mix(x * next(iter(table.values())), context)
 
 
-@pytest.mark.parametrize(("name", "builds"), [("freqs", [1, 0, 0, 0]), ("unheard_of", [1, 1, 0, 0])])
+@pytest.mark.parametrize(("name", "builds"), [("freqs", [1, BACKED, 0, 0]), ("unheard_of", [1, 1, 0, 0])])
 def test_a_tensor_broadcast_over_the_batch_is_known_or_learnt(store, name, builds):
     toy = Compiled(store, Toy(Positioned))
     jobs = [toy(batch, **{name: torch.randn(1, 6, WIDTH)}) for batch in (1, 2, 3, 1)]

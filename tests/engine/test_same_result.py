@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import relative_error
 from support.toys import WIDTH, Block, Compiled, Overwrites, Toy, toy_inputs
+from support.versions import BACKED
 
 Unverified = functools.partial(Compiled, verify=False)
 OFFSET = 1.0
@@ -30,7 +31,7 @@ def test_an_overwritten_input_is_overwritten_once_in_any_layout(store):
             assert toy.model(x, context) is x
         assert relative_error(x, expected) < 1e-4
     runs = toy.handle.report()["runs"]
-    assert [(run["built"], run["compiled_calls"]) for run in runs] == [(1, 2), (0, 2), (0, 2), (0, 2)]
+    assert [(run["built"], run["compiled_calls"]) for run in runs] == [(1, 2), (0, 2), (0, 2), (BACKED, 2)]
 
     x = torch.randn(1, 6, WIDTH)
     job = toy.call(x, x[:, :4])
@@ -130,7 +131,7 @@ def test_threads_share_one_build(store):
 def test_a_model_with_no_blocks(store, toy):
     compiled = toy(store, torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.GELU(), torch.nn.Linear(8, 2)))
     jobs = [compiled.call(torch.randn(batch, 4)) for batch in (1, 5)]
-    assert [(job.builds, job.compiled) for job in jobs] == [(1, True), (0, True)]
+    assert [(job.builds, job.compiled) for job in jobs] == [(1, True), (BACKED, True)]
 
 
 def test_a_diffusers_unet_is_built_once_for_all_sizes_and_batches(store):
@@ -147,4 +148,5 @@ def test_a_diffusers_unet_is_built_once_for_all_sizes_and_batches(store):
         compiled.call(torch.randn(batch, 4, height, width), 3, torch.randn(batch, prompt, 24))
         for batch, height, width, prompt in ((1, 32, 32, 24), (2, 9, 14, 7), (3, 8, 8, 77))
     ]
-    assert [(job.builds, job.compiled, job.reasons) for job in jobs] == [(3, True, ""), (0, True, ""), (0, True, "")]
+    assert [(job.builds, job.compiled) for job in jobs] == [(3, True), (3 * BACKED, True), (0, True)]
+    assert [bool(job.reasons) for job in jobs] == [False, bool(BACKED), False]

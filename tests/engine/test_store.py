@@ -5,6 +5,7 @@ import pytest
 import safetensors
 from support import ROOT
 from support.toys import Block, Compiled, Toy, in_new_process
+from support.versions import batch_like_1
 
 from shape_cache.store import LocalStore, UnreadableBucket, bucket_file, store_folder
 
@@ -35,7 +36,7 @@ def test_a_bucket_is_one_safetensors_file_with_its_kernels_and_no_weights(warm_s
 
 
 def test_a_new_process_with_no_compiler_and_no_inductor_folder_restores(warm_store, tmp_path):
-    script = f"job = Compiled({str(warm_store)!r}, freeze_after_warmup=True)(batch=2, tokens=11)"
+    script = f"job = Compiled({str(warm_store)!r}, freeze_after_warmup=True)({batch_like_1(2)}, tokens=11)"
     job = in_new_process(script, tmp_path, CXX=str(tmp_path / "no-compiler"))
     assert (job.builds, job.compiler_runs, job.run["restored"], job.compiled) == (0, 0, 1, True)
 
@@ -121,7 +122,7 @@ def test_a_write_that_fails_leaves_the_old_file_and_no_other(warm_store, monkeyp
 def test_an_unwritable_store_costs_persistence_and_not_the_job(tmp_path):
     (tmp_path / "file").touch()  # permissions would not stop root
     toy = Compiled(tmp_path / "file" / "store", freeze_after_warmup=True)
-    first, second = toy(), toy(2, 9)
+    first, second = toy(), toy(batch_like_1(2), 9)
     assert (first.builds, first.compiled) == (1, True)
     assert "a restart will lose it" in first.reasons
     assert (second.builds, second.compiled, second.run["frozen"]) == (0, True, True)

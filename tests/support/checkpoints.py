@@ -1,9 +1,13 @@
 """Writes small random-weight checkpoints of ComfyUI's own classes. Run with ComfyUI as the working folder."""
 
+import itertools
+import json
 import sys
 from pathlib import Path
 
+import gguf
 import torch
+from probe_pack.base import randomise
 from safetensors.torch import save_file
 
 FLUX = {
@@ -12,26 +16,52 @@ FLUX = {
     **{"axes_dim": [16, 56, 56], "theta": 10000, "qkv_bias": True, "guidance_embed": True, "txt_ids_dims": []},
 }
 WAN = {"dim": 256, "ffn_dim": 512, "num_heads": 2, "num_layers": 3}
+FORMATS = {"quantised": ("float8_e4m3fn", "nvfp4", None, "float8_e5m2"), "int8": ("int8_tensorwise",)}
 
 
-def randomise(model, seed):
-    """ComfyUI's layers skip initialisation. These scales keep every block's effect near its input's size."""
+def lora(model, seed):
     generator = torch.Generator().manual_seed(seed)
-    for name, weight in model.named_parameters():
-        noise = torch.randn(weight.shape, generator=generator)
-        is_norm = weight.ndim == 1 and not name.endswith("bias")
-        weight.data = 1 + noise / 10 if is_norm else noise / (10 if weight.ndim == 1 else weight[0].numel() ** 0.5)
-    return model
-
-
-def lora(model):
-    generator = torch.Generator().manual_seed(0)
     return {
         f"diffusion_model.{name}.lora_{side}.weight": torch.randn(shape, generator=generator) / 10
         for name, layer in model.named_modules()
         if isinstance(layer, torch.nn.Linear) and "blocks." in name
         for side, shape in (("up", (layer.out_features, 4)), ("down", (4, layer.in_features)))
     }
+
+
+def _block_layers(model):
+    return [name for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear) and "blocks." in name]
+
+
+def quantised(model, formats):
+    """The state dict with the blocks' linear layers in these comfy-kitchen formats by turns; None is plain."""
+    from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
+
+    state = model.state_dict()
+    for name, format in zip(_block_layers(model), itertools.cycle(formats), strict=False):
+        if format:
+            weight = QuantizedTensor.from_float(
+                state.pop(f"{name}.weight"), QUANT_ALGOS[format]["comfy_tensor_layout"], scale="recalculate"
+            )
+            state |= weight.state_dict(f"{name}.weight")
+            state[f"{name}.comfy_quant"] = torch.tensor(
+                list(json.dumps({"format": format}).encode()), dtype=torch.uint8
+            )
+    return state
+
+
+def write_gguf(model, architecture, path):
+    """With the blocks' linear layers in four types by turns."""
+    kinds = itertools.cycle(getattr(gguf.GGMLQuantizationType, name) for name in ("Q8_0", "Q4_0", "F16", "Q5_1"))
+    chosen = {f"{name}.weight": kind for name, kind in zip(_block_layers(model), kinds, strict=False)}
+    writer = gguf.GGUFWriter(path, architecture)
+    for name, weight in model.state_dict().items():
+        kind = chosen.get(name, gguf.GGMLQuantizationType.F32)
+        writer.add_tensor(name, gguf.quantize(weight.numpy(), kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def main(folder):
@@ -50,7 +80,11 @@ def main(folder):
     for name, model in (("flux", flux), ("wan", wan)):
         for seed, suffix in enumerate(("", "-finetune")):
             save_file(randomise(model, seed).state_dict(), folder / "diffusion_models" / f"{name}{suffix}.safetensors")
-        save_file(lora(model), folder / "loras" / f"{name}.safetensors")
+        for seed, suffix in enumerate(("", "-other")):
+            save_file(lora(model, seed), folder / "loras" / f"{name}{suffix}.safetensors")
+        for suffix, formats in FORMATS.items():
+            save_file(quantised(model, formats), folder / "diffusion_models" / f"{name}-{suffix}.safetensors")
+    write_gguf(flux, "flux", folder / "diffusion_models" / "flux.gguf")
 
 
 if __name__ == "__main__":

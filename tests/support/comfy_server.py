@@ -20,6 +20,7 @@ from . import ROOT
 from .outcome import Outcome
 
 _TIMEOUT = 600
+_GGUF = "ComfyUI-GGUF"
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -50,15 +51,18 @@ class Server:
             shutil.copytree(ROOT / part, pack / part)
         shutil.copy(ROOT / "__init__.py", pack)
         shutil.copytree(Path(__file__).with_name("probe_pack"), folder / "custom_nodes" / "probe_pack")
+        self.has_gguf = (comfyui / "custom_nodes" / _GGUF).is_dir()
+        if self.has_gguf:
+            shutil.copytree(comfyui / "custom_nodes" / _GGUF, folder / "custom_nodes" / _GGUF)
 
     @contextlib.contextmanager
-    def running(self, *flags, **environment):
+    def running(self, flags=("--cpu", "--fp32-unet", "--fp32-vae"), **environment):
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             self.port = free.getsockname()[1]
-        command = [sys.executable, "main.py", "--listen", "127.0.0.1", "--port", str(self.port), "--cpu"]
+        command = [sys.executable, "main.py", "--listen", "127.0.0.1", "--port", str(self.port)]
         command += ["--base-directory", self.folder, "--models-directory", self.models, "--disable-api-nodes"]
-        command += ["--database-url", "sqlite:///:memory:", "--fp32-unet", "--use-pytorch-cross-attention", *flags]
+        command += ["--database-url", "sqlite:///:memory:", "--use-pytorch-cross-attention", *flags]
         inherited = {name: value for name, value in os.environ.items() if name != "SHAPE_CACHE_DIR"}
         environment = {**inherited, "TORCHINDUCTOR_CACHE_DIR": tempfile.mkdtemp(dir=self.folder), **environment}
         with open(self._log, "wb") as log:
@@ -99,6 +103,22 @@ class Server:
             seconds=(max(times) - min(times)) / 1000,
             **{name: count - before[name] for name, count in self.request("/probe/counts").items()},
         )
+
+    def submit_all(self, workflows):
+        """Queues them at once, and waits until all have succeeded."""
+        ids = [self.request("/prompt", {"prompt": workflow})["prompt_id"] for workflow in workflows]
+        self._wait_for(lambda: self.request(f"/history/{ids[-1]}"))
+        history = self.request("/history")
+        assert all(history[id]["status"]["completed"] for id in ids)
+
+    def memory_after_freeing(self):
+        """As after "Free model and node cache" and "Clear history". ComfyUI frees between two jobs, hence the two."""
+        self.request("/free", {"unload_models": True, "free_memory": True})
+        latent = {"class_type": "EmptyLatentImage", "inputs": {"width": 16, "height": 16, "batch_size": 1}}
+        save = {"class_type": "SaveLatent", "inputs": {"samples": ["latent", 0], "filename_prefix": "latent"}}
+        self.submit_all([{"latent": latent, "save": save}] * 2)
+        self.request("/history", {"clear": True})
+        return self.request("/probe/memory")
 
     def _is_up(self):
         with contextlib.suppress(urllib.error.URLError, ConnectionError):

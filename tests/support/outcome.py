@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from .versions import UNBACKED
+
 
 @dataclass
 class Outcome:
@@ -25,4 +27,5 @@ class Outcome:
 
     @property
     def reasons(self):
-        return " ".join(self.run["reasons"])
+        """Without the one that an older torch adds to every build and restore."""
+        return " ".join(text for text in self.run["reasons"] if UNBACKED or "cannot share and bound" not in text)

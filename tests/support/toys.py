@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import shape_cache
+from shape_cache.compiler import Program
 
 from . import ROOT, relative_error
 from .outcome import Outcome
@@ -79,6 +80,12 @@ class Compiled:
         assert relative_error(*results) < bound
         work = {name: count - before[name] for name, count in counts().items()}
         return Outcome(self.handle.report()["runs"][-1:], **work)
+
+
+def spoil(monkeypatch, change):
+    """Passes the results of every built graph through `change`."""
+    run = Program.__call__
+    monkeypatch.setattr(Program, "__call__", lambda self, inputs: change(run(self, inputs)))
 
 
 def in_new_process(script, folder, **environment):

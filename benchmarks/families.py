@@ -1,0 +1,32 @@
+"""Measures, through a real ComfyUI, each family's builds, its share of compiled calls, and its error against eager."""
+
+import argparse
+import math
+
+from host import new_server
+from support.probe_pack.families import FAMILIES
+from support.workflows import family_jobs, submit_checked
+
+NAMES = [*FAMILIES, "unknown"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dtype", default="float32", choices=("float32", "float16", "bfloat16"))
+    parser.add_argument("--only", nargs="+", default=NAMES, choices=NAMES, metavar="FAMILY", help=", ".join(NAMES))
+    arguments = parser.parse_args()
+    print("| Family | Builds in the first job | Later jobs | Builds in them | Calls compiled | Largest error |")
+    print("|---|---|---|---|---|---|")
+    with new_server() as server:
+        for family in arguments.only:
+            jobs = [submit_checked(server, nodes, math.inf) for nodes in family_jobs(family, dtype=arguments.dtype)]
+            compiled, eager = (sum(job.run[f"{kind}_calls"] for job in jobs) for kind in ("compiled", "eager"))
+            builds = f"{jobs[0].builds} | {len(jobs) - 1} | {sum(job.builds for job in jobs[1:])}"
+            error = max(job.difference for job in jobs)
+            print(f"| {family} | {builds} | {compiled / (compiled + eager):.0%} | {error:.0e} |", flush=True)
+            for reason in dict.fromkeys(reason for job in jobs for reason in job.run["reasons"]):
+                print(f"    {reason}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""Measures, through a real ComfyUI, what compiling a VAE or a ControlNet costs and gains."""
+
+import argparse
+import functools
+import statistics
+
+from host import new_server
+from support.workflows import (
+    COMPILE_CONTROLNET,
+    COMPILE_VAE,
+    bypassed,
+    compile_node,
+    small,
+    submit_checked,
+    vae_workflow,
+    with_controlnets,
+    workflow,
+)
+
+
+def vae(kind, **options):
+    return lambda: vae_workflow(kind, compile_node(COMPILE_VAE), **options)
+
+
+def controlnet(family):
+    nodes = workflow(small(family), size=(384, 384), steps=4)
+    return with_controlnets(nodes, family, [compile_node(COMPILE_CONTROLNET)])
+
+
+image, video = functools.partial(vae, "image", width=128), functools.partial(vae, "video", width=96, frames=3)
+CASES = {
+    "Image VAE, decode 256x256": image(size=(256, 256)),
+    "Image VAE, encode 256x256": image(size=(256, 256), encode=True),
+    "Image VAE, decode 128x128 in tiles of 64": image(size=(128, 128), tiled=True),
+    "Wan VAE, decode 128x128x9": video(size=(128, 128)),
+    "Wan VAE, encode 128x128x9": video(size=(128, 128), encode=True),
+    "SD1.5 ControlNet, whole job": functools.partial(controlnet, "SD1.5"),
+    "Flux ControlNet, whole job": functools.partial(controlnet, "Flux"),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=7, choices=range(1, 51), metavar="1..50")
+    repeats = parser.parse_args().repeats
+    print("| | Builds | Wait, s | Calls compiled | Eager, s | Speed against eager | Largest error |")
+    print("|---|---|---|---|---|---|---|")
+    with new_server() as server:
+        for name, nodes in CASES.items():
+            server.submit(bypassed(nodes()))  # loads the models
+            first, *steady = (submit_checked(server, nodes()) for _ in range(1 + repeats))
+            share = first.run["compiled_calls"] / (first.run["compiled_calls"] + first.run["eager_calls"])
+            speeds = [job.bypassed.seconds / job.seconds for job in steady]
+            print(
+                f"| {name} | {first.builds} | {first.run['wait_seconds']:.0f} | {share:.0%} "
+                f"| {statistics.median(job.bypassed.seconds for job in steady):.2f} "
+                f"| {statistics.median(speeds):.2f}x ({min(speeds):.2f} to {max(speeds):.2f}) "
+                f"| {max(job.difference for job in (first, *steady)):.0e} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

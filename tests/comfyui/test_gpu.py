@@ -1,0 +1,27 @@
+"""ComfyUI with its own defaults on a GPU: dynamic VRAM on an NVIDIA card, and 16 bits."""
+
+import pytest
+from support.versions import batch_like_1
+from support.workflows import compile_node, lora, submit_checked, workflow
+
+pytestmark = [pytest.mark.comfyui, pytest.mark.gpu]
+
+
+@pytest.mark.parametrize(("flag", "bound"), [("--bf16-unet", 2e-2), ("--fp16-unet", 2e-3)])
+def test_loras_and_quantised_weights_cost_no_build_and_a_restart_restores(install, flag, bound):
+    server = install()
+
+    def job(model, *chain, **options):
+        return submit_checked(server, workflow(model, compile_node(), *chain, **options), bound)
+
+    with server.running([flag]):
+        jobs = [
+            job("flux"),
+            job("flux", lora("flux"), batch=batch_like_1(2)),
+            job("flux", lora("flux-other"), size=(512, 384)),
+        ]
+        quantised = server.submit(workflow("flux-quantised", compile_node()))
+    assert [(job.builds, job.compiled) for job in (*jobs, quantised)] == [(2, True), *[(0, True)] * 3]
+    with server.running([flag]):
+        again = job("flux-finetune", size=(320, 320))
+    assert (again.builds, again.compiler_runs, again.run["restored"], again.compiled) == (0, 0, 2, True)

@@ -1,0 +1,154 @@
+"""Things that happen to a job while it runs: a cancel, a lack of memory, other threads, a recording."""
+
+import contextlib
+import copy
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import torch
+
+from .base import Node, around_sampling
+from .counting import counts
+
+
+def _press_cancel():
+    import comfy.model_management
+
+    comfy.model_management.interrupt_current_processing()
+
+
+@contextlib.contextmanager
+def _before(owner, name, action):
+    """Calls `action` with the arguments of each call of the method."""
+    method = getattr(owner, name)
+    with mock.patch.object(owner, name, lambda *args, **kwargs: (action(*args), method(*args, **kwargs))[1]):
+        yield
+
+
+class CancelInLayer(Node):
+    def run(self, model, strength=1.0):
+        model = model.clone()
+        key = "diffusion_model.double_blocks.0.img_attn.qkv.weight"
+        model.add_weight_wrapper(key, lambda weight: (_press_cancel(), weight)[1])
+        return (model,)
+
+
+class CancelBetweenBlocks(Node):
+    def run(self, model, strength=1.0):
+        model = model.clone()
+        model.set_model_patch_replace(
+            lambda arguments, extra: (extra["original_block"](arguments), _press_cancel())[0], "dit", "double_block", 0
+        )
+        return (model,)
+
+
+class CancelInBuild(Node):
+    def run(self, model, strength=1.0):
+        from torch._inductor.graph import GraphLowering
+
+        return (around_sampling(model, lambda _: _before(GraphLowering, "codegen", lambda *_: _press_cancel())),)
+
+
+def _run_out_of_memory():
+    raise torch.OutOfMemoryError("Allocation on device")
+
+
+class OutOfMemory(Node):
+    """In the first `times` calls of Wan's first block's last layer."""
+
+    def run(self, model, times=1):
+        def context(patcher):
+            layer, calls = patcher.model.diffusion_model.blocks[0].ffn[2], itertools.count()
+
+            def allocate(input, weight, *_):
+                if weight is layer.weight and next(calls) < times:
+                    _run_out_of_memory()
+
+            return _before(torch.nn.functional, "linear", allocate)
+
+        return (around_sampling(model, context),)
+
+
+class VAEOutOfMemory(Node):
+    """Decodes while a block of the VAE has no room for more than `pixels`."""
+
+    RETURN_TYPES = ("IMAGE",)
+
+    def run(self, vae, samples, pixels=0):
+        layer = vae.first_stage_model.decoder.mid.block_1.conv2
+        with layer.register_forward_pre_hook(
+            lambda _, inputs: _run_out_of_memory() if inputs[0][0, 0].numel() > pixels else None
+        ):
+            return (vae.decode(samples["samples"]),)
+
+
+class Threads(Node):
+    """Runs each model call on three threads at once, under `no_grad` as the multi-GPU sampler does.
+
+    Two share the model, and the third has modules of its own.
+    """
+
+    def run(self, model, strength=1.0):
+        def on_threads(apply_model, call):
+            shared = apply_model.__self__
+            own = copy.copy(shared)
+            own._modules = {**shared._modules, "diffusion_model": copy.deepcopy(shared.diffusion_model)}
+            start = threading.Barrier(3)
+
+            def work(model, scale):
+                conditions = {**call["c"], "transformer_options": dict(call["c"]["transformer_options"])}
+                start.wait()
+                with torch.no_grad():
+                    return model.apply_model(call["input"] * scale, call["timestep"], **conditions)
+
+            with ThreadPoolExecutor(3) as pool:
+                return sum(pool.map(work, (shared, shared, own), (1.0, 0.5, 2.0))) / 3
+
+        model = model.clone()
+        model.set_model_unet_function_wrapper(on_threads)
+        return (model,)
+
+
+class RecordedAllocations(Node):
+    """Gives ComfyUI the `pause_malloc_graph` of its later releases, and fails the job if it was not used rightly.
+
+    Outside a pause every model call must run the same layers, and nothing may be traced or built.
+    """
+
+    def run(self, model, strength=1.0):
+        return (around_sampling(model, self._recording),)
+
+    @contextlib.contextmanager
+    def _recording(self, patcher):
+        import comfy.model_prefetch
+
+        before, paused, hidden, steps = counts(), [], [], []
+
+        @contextlib.contextmanager
+        def pause(sync=False):
+            assert not paused
+            paused.append(counts())
+            try:
+                yield
+            finally:
+                start = paused.pop()
+                hidden.append({name: count - start[name] for name, count in counts().items()})
+
+        with (
+            mock.patch.object(comfy.model_prefetch, "pause_malloc_graph", pause, create=True),
+            _before(patcher.model, "_apply_model", lambda *_: steps.append([])),
+            _before(torch.nn.functional, "linear", lambda *_: paused or steps[-1].append("linear")),
+        ):
+            yield
+        assert steps[0]
+        assert steps == [steps[0]] * len(steps)
+        assert all(count - before[name] == sum(part[name] for part in hidden) for name, count in counts().items())
+
+
+class Fail(Node):
+    RETURN_TYPES = ("LATENT",)
+
+    def run(self, samples):
+        raise RuntimeError("a node after the sampler failed")

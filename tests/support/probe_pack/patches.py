@@ -1,0 +1,215 @@
+"""Patches of the kinds that node packs add. Most read values that change with each step and each block."""
+
+import itertools
+from types import MethodType
+
+import torch
+
+from .base import Node, around_sampling
+
+
+def _varying(strength, options):
+    return strength + float(options["sigmas"][0].clamp(max=1)) + options["block_index"] / 4
+
+
+def _overridden(model, override):
+    model = model.clone()
+    model.model_options["transformer_options"]["optimized_attention_override"] = override
+    return model
+
+
+class AttentionOverride(Node):
+    def run(self, model, strength=1.0):
+        def override(function, *args, **kwargs):
+            return function(*args, **kwargs) * _varying(strength, kwargs["transformer_options"])
+
+        return (_overridden(model, override),)
+
+
+class CachedAttention(Node):
+    """Hands back a tensor that it keeps, as step caches do, which a graph must not then use as a buffer."""
+
+    def run(self, model, strength=1.0):
+        kept = {}
+
+        def override(function, *args, **kwargs):
+            options = kwargs["transformer_options"]
+            block = options["block_type"], options["block_index"], args[1].shape
+            if options["sigmas"][0] == options["sample_sigmas"][0]:
+                kept[block] = function(*args, **kwargs), args[2]
+            result, values = kept[block]
+            return result + values.mean() if options["block_index"] % 2 else result
+
+        return (_overridden(model, override),)
+
+
+class AttentionOutputPatch(Node):
+    """Scales the image's part of the attention in place, as normalised attention guidance does."""
+
+    def run(self, model, strength=1.0):
+        def patch(attention, options):
+            start, end = options.get("img_slice", (0, None))
+            attention[:, start:end] *= _varying(strength, options)
+            return attention
+
+        model = model.clone()
+        model.set_model_attn1_output_patch(patch)
+        return (model,)
+
+
+class QueryPatch(Node):
+    """For Flux."""
+
+    def run(self, model, strength=1.0):
+        model = model.clone()
+        model.set_model_attn1_patch(lambda q, k, v, extra_options, **_: {"q": q * _varying(strength, extra_options)})
+        return (model,)
+
+
+class ContextPatch(Node):
+    """For a UNet. It changes the number of tokens."""
+
+    def run(self, model, strength=1.0):
+        model = model.clone()
+        model.set_model_attn2_patch(lambda n, keys, values, options: (n, keys[:, ::2], values[:, ::2] * strength))
+        return (model,)
+
+
+class ReplacedAttention(Node):
+    """For a UNet, as image adapters and attention guidance do it. The first patch leaves a value for the second."""
+
+    def run(self, model, strength=1.0):
+        from comfy.ldm.modules.attention import attention_basic
+
+        def skip(q, k, v, options):
+            assert "patches_replace" not in options
+            options["kept"] = v
+            return v * options["dim_head"] / 8
+
+        def adapt(q, k, v, options):
+            result = attention_basic(q, k, v, options["n_heads"], attn_precision=options["attn_precision"])
+            return result * _varying(strength, options) + options.get("kept", 0)
+
+        model = model.clone()
+        model.set_model_attn1_replace(skip, "middle", 0)
+        model.set_model_attn2_replace(adapt, "middle", 0, 0)
+        model.set_model_attn2_replace(adapt, "output", 1, 0)
+        return (model,)
+
+
+class BlockPatch(Node):
+    """For Flux: wraps one block, and skips another."""
+
+    def run(self, model, strength=1.0):
+        def wrap(arguments, extra):
+            result = extra["original_block"](arguments)
+            return {**result, "img": result["img"] * _varying(strength, arguments["transformer_options"])}
+
+        model = model.clone()
+        model.set_model_patch_replace(wrap, "dit", "double_block", 1)
+        model.set_model_patch_replace(lambda arguments, extra: arguments, "dit", "single_block", 2)
+        return (model,)
+
+
+class ModelWrapper(Node):
+    def run(self, model, strength=1.0):
+        model = model.clone()
+        model.set_model_unet_function_wrapper(
+            lambda apply_model, call: apply_model(call["input"] * strength, call["timestep"], **call["c"])
+        )
+        return (model,)
+
+
+class StepCache(Node):
+    """Replaces Flux's inner forward by one that keeps state on the model, and reuses the last result on odd steps."""
+
+    def run(self, model, strength=1.0):
+        def forward(self, *args, **kwargs):
+            options = kwargs.get("transformer_options", args[-1])
+            self.step = 0 if options["sigmas"][0] == options["sample_sigmas"][0] else self.step + 1
+            if self.step % 2 == 0:
+                self.last = type(self).forward_orig(self, *args, **kwargs)
+            return self.last * strength
+
+        model = model.clone()
+        model.add_object_patch("diffusion_model.forward_orig", MethodType(forward, model.model.diffusion_model))
+        return (model,)
+
+
+class ReplacedPart(Node):
+    """Swaps one Flux block's feed-forward, or only its `forward`, for one with a strength."""
+
+    def run(self, model, strength=1.0, method=False):
+        path = "diffusion_model.double_blocks.1.img_mlp"
+        part, model = model.get_model_object(path), model.clone()
+
+        class Scaled(torch.nn.Sequential):
+            def forward(self, x):
+                return torch.nn.Sequential.forward(self, x) * strength
+
+        scaled = Scaled(*part)
+        model.add_object_patch(*((f"{path}.forward", scaled.forward) if method else (path, scaled)))
+        return (model,)
+
+
+class TorchHook(Node):
+    """A forward hook on one module, for the length of the job."""
+
+    def run(self, model, strength=1.0, path=""):
+        def hooked(patcher):
+            module = patcher.model.diffusion_model.get_submodule(path)
+            return module.register_forward_hook(lambda module, inputs, output: output * strength)
+
+        return (around_sampling(model, hooked),)
+
+
+class Stateful(Node):
+    """Flux patches of four kinds, each of whose results depends on how often it has run and on torch's generator."""
+
+    def run(self, model, strength=1.0):
+        calls = {}
+
+        def changed(name, tensor):
+            return tensor * (1 + next(calls.setdefault(name, itertools.count())) / 10 + torch.rand(()) / 10)
+
+        def hooked(patcher):
+            calls.clear()
+            layer = patcher.model.diffusion_model.double_blocks[0].txt_attn.proj
+            return layer.register_forward_hook(lambda layer, inputs, output: changed("hook", output))
+
+        model = _overridden(model, lambda function, *args, **kwargs: changed("override", function(*args, **kwargs)))
+        model.set_model_attn1_output_patch(lambda attention, options: changed("output", attention))
+        model.add_weight_wrapper("diffusion_model.single_blocks.0.linear2.weight", lambda w: changed("weight", w))
+        return (around_sampling(model, hooked),)
+
+
+class Autocast(Node):
+    def run(self, model, strength=1.0):
+        def under_autocast(apply_model, call):
+            with torch.autocast("cpu", torch.bfloat16):
+                return apply_model(call["input"], call["timestep"], **call["c"])
+
+        model = model.clone()
+        model.set_model_unet_function_wrapper(under_autocast)
+        return (model,)
+
+
+class OverwriteLayerInput(Node):
+    """Scales the input of Wan's query projection in place, which its key and value projections read after it."""
+
+    def run(self, model, strength=1.0):
+        layer = model.get_model_object("diffusion_model.blocks.1.self_attn.q")
+        model = model.clone()
+        model.add_object_patch(
+            "diffusion_model.blocks.1.self_attn.q.forward", lambda x: type(layer).forward(layer, x.mul_(strength))
+        )
+        return (model,)
+
+
+class CompiledObjects(Node):
+    """Swaps in `torch.compile`d modules, as some compile nodes do. The backend generates no code."""
+
+    def run(self, model, path=""):
+        model = model.clone()
+        model.add_object_patch(path, torch.compile(model.get_model_object(path), backend="eager"))
+        return (model,)

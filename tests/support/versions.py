@@ -1,0 +1,16 @@
+"""What to expect of the installed torch."""
+
+import inspect
+
+import pytest
+import torch._dynamo.decorators
+
+# Without it (torch 2.9) the batch is backed, so batch 1 and larger batches need a bucket each.
+UNBACKED = "shape_id" in inspect.signature(torch._dynamo.decorators.mark_unbacked).parameters
+BACKED = int(not UNBACKED)  # the builds of a region at the first batch of the other kind
+needs_unbacked = pytest.mark.skipif(not UNBACKED, reason="this torch has no unbacked batch")
+
+
+def batch_like_1(batch):
+    """For tests that are not about the batch: this one, if the bucket of batch 1 covers it."""
+    return batch if UNBACKED else 1
