@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from comfy.ldm.flux import layers as flux
+from comfy.ldm.flux import math as flux_math
 from comfy.ldm.modules import attention as unet
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from ..shape_cache.call import Call
 GROUPS = ("patches", "patches_replace")
 _REPLACED = ("attn1", "attn2")  # in the order of a UNet block's attention calls
 _OUTPUT = "attn1_output_patch"
+_WRAPPED = unet.wrap_attn(lambda: None).__code__
 
 
 def without(call: Call) -> dict[str, Any]:
@@ -26,10 +28,11 @@ def without(call: Call) -> dict[str, Any]:
     options = {**call.options, **{group: call.options.get(group, {}) for group in GROUPS}}
     if _is_unet_block(call):
         options["patches_replace"] = {k: v for k, v in options["patches_replace"].items() if k not in _REPLACED}
-        # The block reads its place only to look those up, and a guard on it would cost a trace for each block.
-        options.update(block=None, block_index=0)
     elif _is_flux_block(call):
         options["patches"] = {k: v for k, v in options["patches"].items() if k != _OUTPUT}
+    if _is_stock(call.block, unet.BasicTransformerBlock):
+        # It reads its place only for patches, and a guard on that would cost a trace for each block.
+        options.update(block=None, block_index=0)
     return options
 
 
@@ -66,15 +69,26 @@ def _unet_options(call: Call) -> Any:
 
 
 def _is_unet_block(call: Call) -> bool:
-    if not _is_stock(call.block, unet.BasicTransformerBlock):
+    if not (_is_stock(call.block, unet.BasicTransformerBlock) and _obeys_override(unet.optimized_attention)):
         return False
     return all(part is None or _is_stock(part, unet.CrossAttention) for part in (call.block.attn1, call.block.attn2))
 
 
 def _is_flux_block(call: Call) -> bool:
-    return _is_stock(call.block, flux.DoubleStreamBlock) or _is_stock(call.block, flux.SingleStreamBlock)
+    if not (_is_stock(call.block, flux.DoubleStreamBlock) or _is_stock(call.block, flux.SingleStreamBlock)):
+        return False
+    return _is_from(flux.attention, flux_math) and _obeys_override(flux_math.optimized_attention)
+
+
+def _obeys_override(function: Any) -> bool:
+    """Some packs assign a function of their own, which leaves the graph with no attention call to run patches in."""
+    return getattr(function, "__code__", None) is _WRAPPED
 
 
 def _is_stock(module: Any, cls: Any) -> bool:
     """Some packs replace a class's forward for the whole process."""
-    return type(module) is cls and getattr(cls.forward, "__globals__", None) is vars(sys.modules[cls.__module__])
+    return type(module) is cls and _is_from(cls.forward, sys.modules[cls.__module__])
+
+
+def _is_from(function: Any, module: Any) -> bool:
+    return getattr(function, "__globals__", None) is vars(module)

@@ -6,6 +6,7 @@ import functools
 import logging
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..shape_cache.compiler.modules import shallow_copy
@@ -38,6 +39,8 @@ def compiled_controlnet(control: Any, node_id: str | None, settings: Settings) -
 @functools.cache
 def _compiling_class(cls: type[nn.Module]) -> type[nn.Module]:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # another pack's node comes after this one
+            return cls.forward(self, *args, **kwargs)
         with jobs.working(self.shape_cache_node) as run, intercepted(self, run):
             return cls.__call__(self, *args, **kwargs)
 

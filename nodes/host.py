@@ -43,6 +43,9 @@ class ComfyHost(Host):
     def unpatched_layer(self, layer: nn.Module) -> dict[str, Any]:
         return weights.unpatched(layer)
 
+    def can_repeat(self, layer: nn.Module) -> bool:
+        return not weights.is_patched_in_place(layer)
+
     def check(self, call: Call, scope: str) -> None:
         model_management.throw_exception_if_processing_interrupted()
         if found := (patches.inside_block if scope == "blocks" else patches.inside_model)(call):

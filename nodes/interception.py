@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -45,16 +46,13 @@ def intercepted(model: nn.Module, run: Run, patcher: Any = None) -> Iterator[Non
 
 
 def _routes_of(model: nn.Module, run: Run, patcher: Any) -> Iterator[tuple[nn.Module, Route]]:
-    if is_compiled(model):
-        run.note("Another pack has compiled this model, so Shape Cache left it alone. Remove one of the two nodes.")
-        return
     for plan in run.model.plan.regions:
         for path in plan.paths:
             try:
                 block = model.get_submodule(path)
             except AttributeError:  # a patch has taken the block out
                 continue
-            if is_compiled(block):
+            if any(map(is_compiled, itertools.accumulate(filter(None, path.split(".")), getattr, initial=model))):
                 run.note(
                     f"Another pack has compiled {plan.name}, so Shape Cache left it alone. Remove one of the two nodes."
                 )

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..shape_cache import layers
 
 _STOCK = ops.disable_weight_init
+_PAGED_LORAS = ("weight_lowvram_function", "bias_lowvram_function")
 _CAST_FORWARD = "forward_comfy_cast_weights"
 
 
@@ -85,4 +86,14 @@ def unpatched(layer: Any) -> dict[str, Any]:
     if isinstance(weight, Tensor) and (isinstance(weight, ops.QuantizedTensor) or weight.dtype.itemsize == 1):
         # With a weight function the layer does not quantise its input, which would magnify rounding differences.
         kept["weight_function"].append(lambda same: same)
-    return kept
+    return {**kept, **dict.fromkeys(_PAGED_LORAS)} if is_patched_in_place(layer) else kept
+
+
+def is_patched_in_place(layer: nn.Module) -> bool:
+    """A prefetched layer that found no room in VRAM adds its LoRA to one buffer, again in each call."""
+    prefetch = getattr(layer, "_prefetch", None)
+    return (
+        prefetch is not None
+        and prefetch["signature"] is None
+        and any(getattr(layer, name, None) for name in _PAGED_LORAS)
+    )

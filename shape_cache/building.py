@@ -7,7 +7,7 @@ import time
 from .bucket import Header
 from .call import Call
 from .compiler import Built, Trace, unbacked_obstacle
-from .doctor import build_obstacle
+from .doctor import build_obstacle, store_problem
 from .errors import Miss, OverLimit
 from .families import SHARED_BY_BATCH, argument_of
 from .reasons import why_not_warm
@@ -33,6 +33,8 @@ def build(run: Run, region: Region, call: Call) -> None:
     if region.spare_traces <= 0 and (failure := region.traces[-1].failure):
         raise Miss(failure)
 
+    if problem := store_problem(run.model.store.folder):
+        run.note(problem)
     start = time.perf_counter()
     trace, built, backed_because = _record(run, region, call, build=True)
     why = why_not_warm(run, region, call, trace)

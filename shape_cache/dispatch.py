@@ -11,7 +11,7 @@ from .building import build
 from .call import Call
 from .compiler import REJECTED
 from .discovery import RegionPlan
-from .errors import Miss
+from .errors import Miss, Unrepeatable
 from .execution import run_live
 from .region import Region
 from .restoring import restore
@@ -35,10 +35,11 @@ def dispatch(
         if objection:
             raise Miss(objection)
         call.check(run.settings.scope)
-        result = run_live(run, region, call)
-        return _run_cold(run, region, call) if result is REJECTED else result
+        with run.remembering_misses(call):
+            result = run_live(run, region, call)
+            return _run_cold(run, region, call) if result is REJECTED else result
     except Exception as error:
-        if run.model.host.must_raise(error):
+        if isinstance(error, Unrepeatable) or run.model.host.must_raise(error):
             raise
         run.missed(plan.name, error)
     try:
@@ -52,12 +53,11 @@ def dispatch(
 def _run_cold(run: Run, region: Region, call: Call) -> Any:
     if call.is_captured:
         raise Miss("the host was capturing a CUDA graph, and no bucket was live")
-    with run.remembering_misses(call):
-        with run.waiting(), region.lock, call.host.unrecorded():
-            region.refresh(run.stored_headers())
-            if not restore(run, region, call):
-                build(run, region, call)  # a Miss when frozen or at `max_graphs`
-        result = run_live(run, region, call)
-        if result is REJECTED:
-            raise Miss("torch's guards reject the very call that was traced")
-        return result
+    with run.waiting(), region.lock, call.host.unrecorded():
+        region.refresh(run.stored_headers())
+        if not restore(run, region, call):
+            build(run, region, call)  # a Miss when frozen or at `max_graphs`
+    result = run_live(run, region, call)
+    if result is REJECTED:
+        raise Miss("torch's guards reject the very call that was traced")
+    return result

@@ -63,6 +63,15 @@ def _obstacle(device: torch.device, _compiler_setting: object) -> str | None:
     return problems or None
 
 
+@functools.cache
+def store_problem(folder: Path) -> str | None:
+    """Why a bucket that is built now may not be kept. Looked at, and logged, once."""
+    finding = store_finding(folder)
+    if finding.fix:
+        log.warning("Shape Cache: the store %s.", finding)
+    return f"The store {finding}." if finding.fix else None
+
+
 def store_finding(folder: Path) -> Finding:
     """Leaves nothing behind, not even the folder."""
     fix = "set SHAPE_CACHE_DIR to a folder that you can write to"
@@ -141,7 +150,8 @@ def _gpu(device: torch.device) -> Finding:
 def _triton() -> Finding:
     name, wanted = _wanted_triton()
     requirement = f'"{name}=={wanted}.*"' if wanted else name
-    fix = f"run {_pip()} {requirement} and restart"
+    index = "" if name in ("triton", "triton-windows") else ", with the index that torch came from,"
+    fix = f"run {_pip()} {requirement}{index} and restart"
     try:
         import triton
     except Exception as error:  # on Windows a broken install raises OSError and others

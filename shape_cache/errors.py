@@ -13,6 +13,10 @@ class MissError(ShapeCacheError, RuntimeError):
     """A call had no bucket, and `on_miss = error` forbids running it eagerly."""
 
 
+class Unrepeatable(ShapeCacheError, RuntimeError):
+    """A bucket failed in the middle of a block that would give a wrong result if it ran again."""
+
+
 class Miss(Exception):
     """A call cannot run compiled. Dispatch catches this and reports its message as the reason."""
 

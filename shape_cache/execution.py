@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .call import Call
 from .compiler import REJECTED, Frame, Program, Trace, raised_outside_graph, serving
-from .errors import Miss, summary
+from .errors import Miss, Unrepeatable, summary
 from .leaves import map_leaves
 from .region import Bucket, Region
 from .run import Run
@@ -38,19 +38,27 @@ def run_live(run: Run, region: Region, call: Call) -> Any:
 def _use(run: Run, region: Region, bucket: Bucket, program: Program, trace: Trace, call: Call, frame: Frame) -> Any:
     if bucket in run.failed_buckets:
         raise Miss(run.failed_buckets[bucket])
+    started = False
     try:
         # An unbacked graph was traced as if the batch were not 1, so batch 1 gets a check of its own.
         if run.settings.verify and (call.batch == 1) not in bucket.verified and bucket not in run.unverified_buckets:
             if not trace.accepts(frame):
                 return REJECTED
             _verify(run, region, bucket, program, trace, call)
+        started = True
         # Triton kernels are tuned at their first launch.
         with call.host.unrecorded() if bucket.unsaved and not bucket.verified else contextlib.nullcontext():
             result = _execute(program, trace, call, frame)
     except Exception as error:
-        if isinstance(error, Miss) or call.host.must_raise(error):
+        if call.host.must_raise(error):
             raise
-        raise Miss(_set_aside(run, region, bucket, error)) from None
+        reason = str(error) if isinstance(error, Miss) else _set_aside(run, region, bucket, error)
+        if started and not all(map(call.host.can_repeat, call.twin.layers.values())):
+            raise Unrepeatable(
+                f"Shape Cache stopped the job in {region.name}: {reason}. Running the block again would apply a LoRA "
+                "twice. Bypass the Compile node for this workflow."
+            ) from error
+        raise Miss(reason) from None
     if result is REJECTED:
         return result
     if bucket.unsaved:
@@ -72,6 +80,9 @@ def _verify(run: Run, region: Region, bucket: Bucket, program: Program, trace: T
     try:
         with run.waiting(), call.host.unrecorded():
             difference = mismatch(call, compiled, trace.overwrites.inputs.values())
+            if difference and call.host.manages_weights:
+                # A quantised layer computes with a LoRA in full precision when it is paged in, and rounded after that.
+                difference = mismatch(call, compiled, trace.overwrites.inputs.values())
     except Unverified as cause:
         run.unverified_buckets.add(bucket)
         run.note(f"The bucket of {region.name} ran unverified: {cause}. The next job tries again.")

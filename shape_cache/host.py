@@ -49,6 +49,10 @@ class Host:
         """Attributes under which a managed layer runs no stateful patch and does not round its input."""
         return {}
 
+    def can_repeat(self, layer: nn.Module) -> bool:
+        """Whether a second call of this managed layer, as it is now, would compute what the first did."""
+        return True
+
     # Calls
 
     def check(self, call: Call, scope: str) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .compiler.opaque import autocast_dtype, opaque
+from .compiler.versions import CPU_NORMS_COVER_ALL_SIZES
 
 
 class HiddenWeight:
@@ -90,6 +91,8 @@ class FusedGroupNorm(GroupNorm):
     calls_layer = False
 
     def forward(self, input: Tensor) -> Tensor:
+        if input.device.type == "cpu" and not CPU_NORMS_COVER_ALL_SIZES:
+            return StandIn.forward(self, input)
         if not self.affine:
             return functional.group_norm(input, self.num_groups, eps=self.eps)
         weight, bias = fetch_weights(self.live_path, [2, self.num_channels], input.new_empty(0))

@@ -33,9 +33,8 @@ def mismatch(call: Call, compiled: Callable[[Call], Any], overwritten: Collectio
     """How `compiled` differs from eager on this call, if it does. The call and the random state stay as they are."""
     try:
         with torch.no_grad():
-            plain = call.unpatched()
-            expected = _eager(plain)
-            copy = plain.with_tensors(lambda name, tensor: tensor.clone() if name in overwritten else tensor)
+            expected = _eager(call.unpatched())  # one for each side, since eager may write to its options
+            copy = call.unpatched().with_tensors(lambda name, tensor: tensor.clone() if name in overwritten else tensor)
             with _same_random_state(call.device):
                 actual = {**leaves(compiled(copy), "result"), **copy.tensors}
             return _first_difference(call, actual, expected)
@@ -112,4 +111,5 @@ def _distance(expected: Tensor, other: Tensor) -> float:
         return math.hypot(*halves)
     wide = torch.promote_types(expected.dtype, torch.float32)
     difference = (expected.to(wide) - other.to(wide)).where(expected.isfinite(), 0)
-    return float(torch.linalg.vector_norm(difference, dtype=torch.float64))
+    peak = float(difference.abs().max())  # scaled by it, the squares fit: not every GPU has float64
+    return peak * float(torch.linalg.vector_norm(difference / peak)) if 0 < peak < math.inf else peak

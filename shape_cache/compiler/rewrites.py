@@ -13,6 +13,8 @@ class KeepSizesSymbolic(TorchFunctionMode):
     """For whole models, which make their position ids inside the graph. It slows tracing, so blocks go without."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.unflatten:  # under a mode, torch 2.9 cannot trace the method
+            func = torch.unflatten
         return (_linspace if func is torch.linspace else func)(*args, **(kwargs or {}))
 
 

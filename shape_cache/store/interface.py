@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 from ..bucket import Header
@@ -26,6 +27,8 @@ class Listing:
 
 class Store(Protocol):
     """Methods that write raise OSError on failure; the engine reports that and goes on."""
+
+    folder: Path  # where this machine keeps buckets
 
     def list(self, model: str) -> Listing: ...
 

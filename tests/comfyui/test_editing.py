@@ -37,5 +37,6 @@ def test_scope_whole(warm):
         (1, STEPS, 0),
         (0, STEPS, 0),
     ]
+    assert jobs[0].reasons == ""
     job = with_and_without(warm, workflow("wan", compile_node(scope="whole"), ("AttentionOverride", {})))
     assert "a patch runs inside it (an attention override)" in job.reasons

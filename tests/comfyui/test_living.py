@@ -54,6 +54,11 @@ def test_threads_build_once_and_each_gets_its_own_result(server):
     assert not any(replaced for _, modules in server.request("/probe/state")["models"] for _, _, replaced, _ in modules)
 
 
+def test_a_multi_gpu_clone_uses_the_same_buckets(warm):
+    job = submit_checked(warm, workflow("flux", lora("flux"), compile_node(), ("MultiGPUModel", {}), **SMALL))
+    assert (job.builds, job.compiled) == (0, True)
+
+
 def test_of_two_nodes_in_a_chain_the_last_counts(warm):
     job = submit_checked(warm, workflow("flux", compile_node(dynamic=False), lora("flux"), compile_node()))
     assert (job.run["node_id"], job.builds, job.compiled) == ("model2", 0, True)

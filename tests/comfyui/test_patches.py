@@ -54,6 +54,13 @@ def test_a_patch_inside_the_graph_sends_only_its_blocks_to_eager_and_is_named(wa
         assert f"a patch runs inside it {named}" in job.reasons
 
 
+def test_a_patch_is_not_lost_when_a_pack_has_assigned_its_own_attention(warm):
+    chain = compile_node(), ("AssignedAttention", {}), ("AttentionOutputPatch", {})
+    job = with_and_without(warm, workflow("flux", *chain, **SMALL))
+    assert (job.builds, job.eager) == (0, True)
+    assert "attn1_output_patch from AttentionOutputPatch.run" in job.reasons
+
+
 def test_a_patch_that_the_blocks_do_not_read_keeps_them_compiled(warm):
     job = submit_checked(warm, workflow("flux", compile_node(), ("ContextPatch", {}), **SMALL))
     assert (job.builds, job.compiled) == (0, True)

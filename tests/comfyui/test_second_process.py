@@ -1,4 +1,4 @@
-"""A second server, with a copy of the store and no compiler. Here each test makes a bucket's first use."""
+"""A second server, with a copy of the store and no compiler. Most tests here make a bucket's first use."""
 
 import shutil
 
@@ -7,9 +7,10 @@ from support.workflows import compile_node, lora, small, submit_checked, workflo
 
 pytestmark = pytest.mark.comfyui
 SMALL = {"size": (64, 64)}
+PREFETCH = "DynamicVRAM", {"prefetch": True}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="class")
 def second(install, server, cold_jobs):
     second = install()
     for job in cold_jobs.values():
@@ -18,35 +19,55 @@ def second(install, server, cold_jobs):
         yield second
 
 
-def test_verification_calls_no_patch_and_keeps_the_random_state(second):
-    job = submit_checked(second, workflow("flux", compile_node(), ("Stateful", {}), **SMALL))
-    assert (job.compiled, job.reasons) == (True, "")
-    model = next(m for m in second.request("/shape_cache/status")["models"] if m["model_hash"] == job.run["model_hash"])
-    assert [bucket["verified"] for bucket in model["buckets"] if bucket["live"]] == [True, True]
+class TestResident:
+    def test_verification_calls_no_patch_and_keeps_the_random_state(self, second):
+        job = submit_checked(second, workflow("flux", compile_node(), ("Stateful", {}), **SMALL))
+        assert (job.compiled, job.reasons) == (True, "")
+        model = next(
+            m for m in second.request("/shape_cache/status")["models"] if m["model_hash"] == job.run["model_hash"]
+        )
+        assert [bucket["verified"] for bucket in model["buckets"] if bucket["live"]] == [True, True]
+
+    def test_a_quantised_model_is_served_from_the_store(self, second):
+        job = submit_checked(
+            second, workflow("flux-quantised", compile_node(freeze_after_warmup=True), batch=2, **SMALL)
+        )
+        assert (job.builds, job.compiler_runs, job.compiled, job.reasons) == (0, 0, True, "")
+
+    def test_out_of_memory_in_the_check_leaves_the_bucket_unverified_for_one_job(self, second):
+        job = second.submit(workflow("wan", compile_node(), ("OutOfMemory", {"times": 1}), **SMALL))
+        assert (job.error, job.compiled) == (None, True)
+        assert "ran unverified: there was no memory for the comparison" in job.reasons
+        again = submit_checked(second, workflow("wan", compile_node(), **SMALL))
+        assert (again.compiled, again.reasons) == (True, "")
+
+    def test_layers_that_round_their_inputs_do_not_fail_the_check(self, second):
+        job = submit_checked(second, workflow("wan-int8", compile_node(), batch=2, **SMALL), 2e-2)
+        assert (job.builds, job.compiled, job.reasons) == (0, True, "")
+
+    def test_a_missing_compiler_is_logged_once_and_named_in_every_run(self, second):
+        jobs = [submit_checked(second, workflow(small("Qwen-Image"), compile_node(), **SMALL)) for _ in range(2)]
+        for job in jobs:
+            assert (job.eager, job.traces) == (True, 0)
+            assert "no-compiler, which is no working C++ compiler; correct CXX, or unset it and run " in job.reasons
+        assert second.log.count("Shape Cache cannot build") == 1
 
 
-def test_a_quantised_model_under_dynamic_vram_is_restored_and_verified(second):
-    chain = lora("flux"), compile_node(freeze_after_warmup=True), ("DynamicVRAM", {})
-    job = submit_checked(second, workflow("flux-quantised", *chain, batch=2, **SMALL))
-    assert (job.builds, job.compiler_runs, job.compiled, job.reasons) == (0, 0, True, "")
+class TestDynamicVRAM:
+    def test_fp8_with_a_lora_passes_the_check(self, second):
+        """Such a layer computes with other weights in the call that pages it in, so the check shifts its job."""
+        loader = "UNETLoader", {"unet_name": "flux.safetensors", "weight_dtype": "fp8_e5m2"}
+        chain = lora("flux"), compile_node(), ("DynamicVRAM", {"evict": False})
+        first = second.submit(workflow(loader, *chain, **SMALL))
+        assert (first.error, first.run["restored"], first.compiled, first.reasons) == (None, 2, True, "")
+        assert submit_checked(second, workflow(loader, *chain, **SMALL)).compiled
 
+    def test_the_check_does_not_add_a_lora_to_a_prefetched_layer_again(self, second):
+        job = submit_checked(second, workflow("wan", lora("wan"), compile_node(), PREFETCH, **SMALL))
+        assert (job.run["restored"], job.compiled, job.reasons) == (1, True, "")
 
-def test_out_of_memory_in_the_check_leaves_the_bucket_unverified_for_one_job(second):
-    job = second.submit(workflow("wan", compile_node(), ("OutOfMemory", {"times": 1}), **SMALL))
-    assert (job.error, job.compiled) == (None, True)
-    assert "ran unverified: there was no memory for the comparison" in job.reasons
-    again = submit_checked(second, workflow("wan", compile_node(), **SMALL))
-    assert (again.compiled, again.reasons) == (True, "")
-
-
-def test_layers_that_round_their_inputs_do_not_fail_the_check(second):
-    job = submit_checked(second, workflow("wan-int8", compile_node(), batch=2, **SMALL), 2e-2)
-    assert (job.builds, job.compiled, job.reasons) == (0, True, "")
-
-
-def test_a_missing_compiler_is_logged_once_and_named_in_every_run(second):
-    jobs = [submit_checked(second, workflow(small("Qwen-Image"), compile_node(), **SMALL)) for _ in range(2)]
-    for job in jobs:
-        assert (job.eager, job.traces) == (True, 0)
-        assert "no-compiler, which is no working C++ compiler; correct CXX, or unset it and run " in job.reasons
-    assert second.log.count("Shape Cache cannot build") == 1
+    def test_a_prefetched_block_that_fails_half_way_is_not_run_again(self, second):
+        job = second.submit(
+            workflow("wan", lora("wan"), compile_node(), ("OverwriteLayerInput", {}), PREFETCH, **SMALL)
+        )
+        assert "Running the block again would apply a LoRA twice" in job.error["exception_message"]

@@ -85,6 +85,10 @@ def test_two_chained_controlnets_share_buckets_for_all_sizes_and_both_apply(serv
         ]
 
 
+def test_a_multi_gpu_copy_of_a_controlnet_is_compiled(server):
+    assert submit_checked(server, controlled(UNET, [CONTROL, ("MultiGPUControlNet", {})])).compiled
+
+
 def test_the_loaders_controlnet_is_not_changed(server):
     nodes = controlled(UNET, [("WatchControlNet", {}), CONTROL, CONTROL], strength=0.6)
     before = server.submit(bypassed(nodes))

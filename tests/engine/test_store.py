@@ -125,6 +125,7 @@ def test_an_unwritable_store_costs_persistence_and_not_the_job(tmp_path):
     first, second = toy(), toy(batch_like_1(2), 9)
     assert (first.builds, first.compiled) == (1, True)
     assert "a restart will lose it" in first.reasons
+    assert "set SHAPE_CACHE_DIR to a folder that you can write to" in first.reasons
     assert (second.builds, second.compiled, second.run["frozen"]) == (0, True, True)
 
 

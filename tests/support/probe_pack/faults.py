@@ -111,6 +111,22 @@ class Threads(Node):
         return (model,)
 
 
+class MultiGPUModel(Node):
+    """The copy that ComfyUI makes for a further GPU."""
+
+    def run(self, model):
+        clone = model.deepclone_multigpu(new_load_device=model.load_device)
+        assert clone.model.diffusion_model is not model.model.diffusion_model
+        return (clone,)
+
+
+class MultiGPUControlNet(Node):
+    RETURN_TYPES = ("CONTROL_NET",)
+
+    def run(self, control_net):
+        return (control_net.deepclone_multigpu(control_net.load_device),)
+
+
 class RecordedAllocations(Node):
     """Gives ComfyUI the `pause_malloc_graph` of its later releases, and fails the job if it was not used rightly.
 

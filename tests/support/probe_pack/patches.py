@@ -2,6 +2,7 @@
 
 import itertools
 from types import MethodType
+from unittest import mock
 
 import torch
 
@@ -213,3 +214,16 @@ class CompiledObjects(Node):
         model = model.clone()
         model.add_object_patch(path, torch.compile(model.get_model_object(path), backend="eager"))
         return (model,)
+
+
+class AssignedAttention(Node):
+    """Assigns Flux an attention function that knows no override, as some packs do when they are imported."""
+
+    def run(self, model):
+        from comfy.ldm.flux import math
+
+        return (
+            around_sampling(
+                model, lambda _: mock.patch.object(math, "optimized_attention", math.optimized_attention.__wrapped__)
+            ),
+        )

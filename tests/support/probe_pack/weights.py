@@ -64,8 +64,8 @@ class Pager:
     a weight which is used past its cast gives NaN.
     """
 
-    def __init__(self):
-        self.pinned, self.faults, self.versions = set(), 0, {}
+    def __init__(self, evict):
+        self.evict, self.pinned, self.faults, self.versions = evict, set(), 0, {}
 
     def vbar_fault(self, handle):
         self.faults += int(_untraceable(1))
@@ -79,7 +79,7 @@ class Pager:
 
     def vbar_unpin(self, handle):
         self.pinned.remove(handle[0])
-        if self.faults % 2:
+        if self.evict and self.faults % 2:
             handle[1].fill_(255)
             del self.versions[handle[0]]
 
@@ -90,16 +90,16 @@ class DynamicVRAM(Node):
     LoRAs move from the weights to `weight_lowvram_function`, so only a paged weight has them.
     """
 
-    def run(self, model, strength=1.0):
-        return (around_sampling(model, self._paged),)
+    def run(self, model, prefetch=False, evict=True):
+        return (around_sampling(model, lambda patcher: self._paged(patcher, Pager(evict), prefetch)),)
 
     @contextlib.contextmanager
-    def _paged(self, patcher):
+    def _paged(self, patcher, pager, prefetch):
         import comfy_aimdo.model_vbar
         import comfy_aimdo.torch
         from comfy import model_management, ops, pinned_memory
 
-        pager, cast, card = Pager(), ops.cast_bias_weight, torch.device("cpu", 0)  # unequal to any weight's device
+        cast, card = ops.cast_bias_weight, torch.device("cpu", 0)  # unequal to any weight's device
 
         def cast_to_card(layer, input=None, **options):
             return cast(layer, input, **{**options, "device": card} if hasattr(layer, "_v") else options)
@@ -118,9 +118,25 @@ class DynamicVRAM(Node):
             for number, (path, layer) in enumerate(patcher.model.named_modules()):
                 if hasattr(layer, "comfy_cast_weights") and layer.weight is not None:
                     self._page(stack, patcher, path, layer, number)
+            for block in patcher.model.diffusion_model.blocks if prefetch else ():
+                self._prefetch(stack, block, card)
             yield
         assert pager.faults
         assert not pager.pinned
+
+    def _prefetch(self, stack, block, card):
+        """Pages a whole block in before it is called, as the loops of LTX-AV and MiniMax do."""
+        from comfy import model_prefetch, ops
+
+        layers = [layer for layer in block.modules() if hasattr(layer, "_v")]
+
+        def fetch(*_):
+            ops.cast_modules_with_vbar(layers, None, card, None, False)
+
+        stack.enter_context(block.register_forward_pre_hook(fetch))
+        stack.enter_context(
+            block.register_forward_hook(lambda *_: model_prefetch.cleanup_prefetched_modules(block, layers))
+        )
 
     def _page(self, stack, patcher, path, layer, number):
         from comfy import memory_management, model_patcher
