@@ -41,14 +41,16 @@ CASES = {
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=7, choices=range(1, 51), metavar="1..50")
-    repeats = parser.parse_args().repeats
+    parser.add_argument("--repeats", type=int, default=5, choices=range(1, 51), metavar="1..50")
+    parser.add_argument("--only", choices=("VAE", "ControlNet"))
+    arguments = parser.parse_args()
+    cases = {name: nodes for name, nodes in CASES.items() if (arguments.only or "") in name}
     print("| | Builds | Wait, s | Calls compiled | Eager, s | Speed against eager | Largest error |")
     print("|---|---|---|---|---|---|---|")
     with new_server() as server:
-        for name, nodes in CASES.items():
+        for name, nodes in cases.items():
             server.submit(bypassed(nodes()))  # loads the models
-            first, *steady = (submit_checked(server, nodes()) for _ in range(1 + repeats))
+            first, *steady = (submit_checked(server, nodes()) for _ in range(1 + arguments.repeats))
             share = first.run["compiled_calls"] / (first.run["compiled_calls"] + first.run["eager_calls"])
             speeds = [job.bypassed.seconds / job.seconds for job in steady]
             print(
