@@ -52,21 +52,16 @@ def _routes_of(model: nn.Module, run: Run, patcher: Any) -> Iterator[tuple[nn.Mo
                 block = model.get_submodule(path)
             except AttributeError:  # a patch has taken the block out
                 continue
-            if any(map(is_compiled, itertools.accumulate(filter(None, path.split(".")), getattr, initial=model))):
-                run.note(
-                    f"Another pack has compiled {plan.name}, so Shape Cache left it alone. Remove one of the two nodes."
-                )
-            elif type(block).__name__ != plan.class_name:
-                yield (
-                    block,
-                    functools.partial(
-                        dispatch, run, plan, objection=f"a patch replaces it with a {type(block).__name__}"
-                    ),
-                )
+            enclosing = itertools.accumulate(filter(None, path.split(".")), getattr, initial=model)
+            if any(map(is_compiled, enclosing)):
+                run.note(f"Another pack has compiled {plan.name}, so it was left alone. Remove one of the two nodes.")
+                continue
+            objection = None
+            if type(block).__name__ != plan.class_name:
+                objection = f"a patch replaces it with a {type(block).__name__}"
             elif patch := object_patch(patcher, model, path, run.model.host):
-                yield block, functools.partial(dispatch, run, plan, objection=f"a patch runs inside it ({patch})")
-            else:
-                yield block, functools.partial(dispatch, run, plan)
+                objection = f"a patch runs inside it ({patch})"
+            yield block, functools.partial(dispatch, run, plan, objection=objection)
 
 
 def _route(block: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .compiler.opaque import autocast_dtype, opaque
-from .compiler.versions import CPU_NORMS_COVER_ALL_SIZES
 
 
 class HiddenWeight:
@@ -42,26 +41,17 @@ class Linear(StandIn, nn.Linear):
     def result(self, input: Tensor) -> tuple[list[int], torch.dtype]:
         if input.shape[-1] != self.in_features:  # makes the feature width a constant of the graph
             raise ValueError(f"the input of {self.live_path} has the wrong width")
-        cast = autocast_dtype(input)
-        dtype = input.dtype if cast is None or input.dtype == torch.float64 else cast
-        return [*input.shape[:-1], self.out_features], dtype
+        return [*input.shape[:-1], self.out_features], _product_dtype(input)
 
 
-class _Mimic(StandIn):
-    """Takes its result's shape and dtype from torch's own function, which the compiler drops as unused."""
-
-    def result(self, input: Tensor) -> tuple[list[int], torch.dtype]:
-        output = self.mimic(input)
-        return list(output.shape), output.dtype
-
-    def mimic(self, input: Tensor) -> Tensor:
-        raise NotImplementedError
-
-
-class _Norm(_Mimic):
+class _Norm(StandIn):
     def result(self, input: Tensor) -> tuple[list[int], torch.dtype]:
         # Only autocast changes a norm's dtype, and tracing the mimic takes time on every restore.
         return list(input.shape), input.dtype if autocast_dtype(input) is None else self.mimic(input).dtype
+
+    def mimic(self, input: Tensor) -> Tensor:
+        """Torch's own function, which the compiler drops as unused."""
+        raise NotImplementedError
 
 
 class LayerNorm(_Norm, nn.LayerNorm):
@@ -91,8 +81,6 @@ class FusedGroupNorm(GroupNorm):
     calls_layer = False
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.device.type == "cpu" and not CPU_NORMS_COVER_ALL_SIZES:
-            return StandIn.forward(self, input)
         if not self.affine:
             return functional.group_norm(input, self.num_groups, eps=self.eps)
         weight, bias = fetch_weights(self.live_path, [2, self.num_channels], input.new_empty(0))
@@ -104,13 +92,27 @@ def fetch_weights(path: str, shape: list[int], like: Tensor) -> Tensor:
     return opaque("weights", path, [like], shape, like.dtype)
 
 
-class _Conv(_Mimic):
+class _Conv(StandIn):
+    """Works its shape out: torch's own function would guard on the sizes by which it chooses a kernel."""
+
     sizes = ("in_channels", "out_channels", "kernel_size", "groups")
 
-    def mimic(self: Any, input: Tensor) -> Tensor:
-        weight = input.new_empty((self.out_channels, self.in_channels // self.groups, *self.kernel_size))
-        output: Tensor = self._conv_forward(input, weight, None)
-        return output
+    def result(self: Any, input: Tensor) -> tuple[list[int], torch.dtype]:
+        axes = len(self.kernel_size)
+        if input.shape[-axes - 1] != self.in_channels:  # makes the channel count a constant of the graph
+            raise ValueError(f"the input of {self.live_path} has the wrong number of channels")
+        lengths = list(input.shape[-axes:])
+        if self.padding != "same":
+            for axis in range(axes):
+                padding = 0 if self.padding == "valid" else self.padding[axis]
+                reach = self.dilation[axis] * (self.kernel_size[axis] - 1) + 1
+                lengths[axis] = (lengths[axis] + 2 * padding - reach) // self.stride[axis] + 1
+        return [*input.shape[: -axes - 1], self.out_channels, *lengths], _product_dtype(input)
+
+
+def _product_dtype(input: Tensor) -> torch.dtype:
+    cast = autocast_dtype(input)
+    return input.dtype if cast is None or input.dtype == torch.float64 else cast
 
 
 class Conv1d(_Conv, nn.Conv1d):

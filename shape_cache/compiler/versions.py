@@ -12,9 +12,6 @@ import torch
 # An unbacked size needs an upper bound, or comparisons with a limit cannot be decided.
 MAX_UNBACKED_BATCH = 2**16
 
-# On a CPU, older Inductors guard on the number of elements that a norm reduces, which would split a bucket by size.
-CPU_NORMS_COVER_ALL_SIZES = torch.__version__ >= "2.14"
-
 
 def unbacked_obstacle(batch: int) -> str | None:
     """Why this batch cannot be an unbacked symbol, if it cannot."""

@@ -10,8 +10,19 @@ SMALL = {"size": (64, 64)}
 PREFETCH = "DynamicVRAM", {"prefetch": True}
 
 
+def quantised(**settings):
+    """With a policy and a size for which no other model has built."""
+    node = compile_node(dynamic=False, unbacked=False, **settings)
+    return workflow("wan-quantised", node, ("DynamicVRAM", {}), size=(80, 48))
+
+
+@pytest.fixture(scope="module")
+def built_quantised(server):
+    return submit_checked(server, quantised())
+
+
 @pytest.fixture(scope="class")
-def second(install, server, cold_jobs):
+def second(install, server, cold_jobs, built_quantised):
     second = install()
     for job in cold_jobs.values():
         shutil.copytree(server.store / job.run["model_hash"], second.store / job.run["model_hash"])
@@ -28,11 +39,9 @@ class TestResident:
         )
         assert [bucket["verified"] for bucket in model["buckets"] if bucket["live"]] == [True, True]
 
-    def test_a_quantised_model_is_served_from_the_store(self, second):
-        job = submit_checked(
-            second, workflow("flux-quantised", compile_node(freeze_after_warmup=True), batch=2, **SMALL)
-        )
-        assert (job.builds, job.compiler_runs, job.compiled, job.reasons) == (0, 0, True, "")
+    def test_a_bucket_built_on_quantised_paged_weights_is_stored(self, second, built_quantised):
+        job = submit_checked(second, quantised(freeze_after_warmup=True))
+        assert (built_quantised.builds, job.builds, job.run["restored"], job.compiled) == (1, 0, 1, True)
 
     def test_out_of_memory_in_the_check_leaves_the_bucket_unverified_for_one_job(self, second):
         job = second.submit(workflow("wan", compile_node(), ("OutOfMemory", {"times": 1}), **SMALL))

@@ -34,8 +34,12 @@ def test_replaced_attention_stays_compiled(unet):
         assert (job.builds, job.traces, job.compiled) == (0, 0, True)
 
 
-def test_perturbed_attention_guidance_stays_compiled(unet):
-    chain = compile_node(), ("PerturbedAttentionGuidance", {"scale": 3.0})
+@pytest.mark.parametrize(
+    "guidance",
+    [("PerturbedAttentionGuidance", {"scale": 3.0}), ("SelfAttentionGuidance", {"scale": 3.0, "blur_sigma": 2.0})],
+)
+def test_the_stock_attention_guidance_nodes_stay_compiled(unet, guidance):
+    chain = compile_node(), guidance
     job = with_and_without(unet, workflow(small(UNET), *chain, cfg=3.0, **SMALL))
     assert (job.builds, job.compiled) == (0, True)
 
@@ -87,6 +91,13 @@ def test_two_chained_controlnets_share_buckets_for_all_sizes_and_both_apply(serv
 
 def test_a_multi_gpu_copy_of_a_controlnet_is_compiled(server):
     assert submit_checked(server, controlled(UNET, [CONTROL, ("MultiGPUControlNet", {})])).compiled
+
+
+def test_a_t2i_adapter_passes_through_with_a_warning(server):
+    nodes = controlled(UNET, [CONTROL])
+    nodes["control0"] = {"class_type": "Adapter", "inputs": {}}
+    assert submit_checked(server, nodes).runs == []
+    assert "node control0-0 cannot compile a T2IAdapter, which runs as it is" in server.log
 
 
 def test_the_loaders_controlnet_is_not_changed(server):

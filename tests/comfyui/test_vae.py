@@ -34,6 +34,11 @@ def test_a_video_vae_has_its_norms_compiled_for_all_frame_counts(server):
     assert [(job.builds, job.compiled) for job in later] == [(0, True)] * 6
 
 
+def test_a_vae_that_is_no_vae_is_refused_by_name(server):
+    job = server.submit(vae_workflow("empty", NODE))
+    assert "cannot compile this VAE: it has no model" in job.error["exception_message"]
+
+
 def test_apply_bypass_apply_leaves_the_loaders_vae_as_it_was(server, cold):
     def job(*chain):
         return server.submit(vae_workflow("image", ("WatchVAE", {}), *chain))

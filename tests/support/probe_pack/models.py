@@ -83,6 +83,17 @@ class SmallControlNet(Node):
         return (controlnet.ControlNet(randomise(model, seed).eval(), load_device=device, extra_conds=conds),)
 
 
+class Adapter(Node):
+    RETURN_TYPES = ("CONTROL_NET",)
+
+    def run(self):
+        from comfy import controlnet
+        from comfy.t2i_adapter import adapter
+
+        model = randomise(adapter.Adapter(channels=[64], nums_rb=1, cin=192, ksize=1, sk=True, xl=False))
+        return (controlnet.T2IAdapter(model, 3, 8, "nearest-exact"),)
+
+
 class SmallVAE(Node):
     """`width` 128 for "image" and 96 for "video" give the real Stable Diffusion and Wan 2.1 sizes."""
 
@@ -93,6 +104,8 @@ class SmallVAE(Node):
         from comfy.ldm.models.autoencoder import AutoencoderKL
         from comfy.ldm.wan.vae import WanVAE
 
+        if kind == "empty":
+            return (sd.VAE({}),)
         if kind == "video":
             model = WanVAE(dim=width, z_dim=16, temperal_downsample=[False, True, True])
             return (sd.VAE(randomise(model).state_dict()),)
