@@ -67,9 +67,11 @@ def leftovers():
 
 
 def memory():
+    import einops.einops
     import psutil
     from torch._subclasses import FakeTensor
 
+    einops.einops._reconstruct_from_shape.cache_clear()  # 1,024 recipes, which ComfyUI fills with or without the node
     gc.collect()
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL("libc.so.6").malloc_trim(0)  # or memory that is free would count as resident
