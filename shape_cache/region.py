@@ -13,7 +13,7 @@ from .trie import GraphTrie
 
 # Traces beyond one a bucket. A block whose guards fail on every call must not be traced for ever.
 SPARE_TRACES = 32
-_REMEMBERED_SHAPES = 512
+_REMEMBERED_SHAPES = 64  # more than one job has, tiles included
 _FAILED_SHAPES = 3  # after a block has failed to trace at this many shapes, the shapes are not the cause
 
 

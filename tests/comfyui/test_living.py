@@ -111,10 +111,9 @@ def test_200_jobs_of_mixed_shapes_grow_neither_memory_nor_graphs(warm):
     before, counts, known = warm.memory_after_freeing(), warm.request("/probe/counts"), buckets()
     warm.submit_all(mixed(200))
     after = warm.memory_after_freeing()
-    print(before, after)
     assert [run["eager_calls"] for run in warm.request("/shape_cache/status")["runs"]] == [0] * 200
     assert (warm.request("/probe/counts"), buckets()) == (counts, known)
     assert (after["weights"], after["tensor bytes"]) == (before["weights"], before["tensor bytes"])
-    # The report keeps 200 runs, and each region up to 512 shapes that it has looked up.
+    # The report keeps 200 runs, and each region up to 64 shapes that it has looked up.
     assert after["objects"] - before["objects"] < 5000
     assert after["resident bytes"] - before["resident bytes"] < 64 * 2**20

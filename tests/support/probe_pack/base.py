@@ -31,6 +31,8 @@ def randomise(model, seed=0):
         is_norm = (weight.ndim <= 1 and not name.endswith("bias")) or name.endswith("gamma")
         values = 1 + noise / 10 if is_norm else noise / (10 if weight.ndim == 1 else weight[0].numel() ** 0.5)
         weight.data = values.to(weight.dtype)
+    if (positions := getattr(model, "pos_embed", None)) is not None:  # SD3's, a buffer
+        positions.copy_(torch.randn(positions.shape, generator=generator) / 10)
     return model
 
 
