@@ -9,6 +9,7 @@ from comfy_api.latest import io
 from ..shape_cache.errors import SettingError
 from ..shape_cache.settings import CHOICES, LIMITS, Settings
 from .controlnet import compiled_controlnet
+from .origin import Origin
 from .vae import compiled_vae
 from .wrappers import compiled_clone
 
@@ -16,11 +17,11 @@ from .wrappers import compiled_clone
 _TOOLTIPS = {
     "dynamic": "On: one build covers every resolution, frame count and prompt length. Off: one build for each size.",
     "unbacked": "On: one build covers every batch size, with or without guidance. "
-    "Off: batch 1 is built apart from larger batches (with dynamic off, each batch size is).",
+    "Off: batch 1 is built apart from larger batches (with 'any size' off, each batch size is).",
     "duck_shape": "On: sizes that happen to be equal in the first job are taken to be always equal, "
-    "and a job where they differ needs another build. Acts only with dynamic.",
+    "and a job where they differ needs another build. Best left off. Acts only with 'any size'.",
     "freeze_after_warmup": "On: once this model has had its warm-up runs, nothing more is built. "
-    "A job that is not warm runs uncompiled at once.",
+    "A job that is not warm runs uncompiled at once. It acts from the next job, and keeps all that is built.",
     "warmup_runs": "How many finished jobs warm the model up before freeze holds. "
     "Jobs before the switch and before a restart count. 0: with freeze on, never build.",
     "on_miss": "What a job does when it is not warm and may not build (frozen, or over max_graphs). "
@@ -33,10 +34,20 @@ _TOOLTIPS = {
     "background": "Has no effect yet: the job waits for its build either way.",
     "verify": "On: compare a build with the uncompiled block when it is first used, and drop it if they differ.",
 }
-_ESSENTIAL = ("dynamic", "unbacked", "duck_shape", "freeze_after_warmup")
+# The four toggles that are not under advanced. Reasons and docs use the names in brackets.
+_LABELS = {
+    "dynamic": "any size (dynamic)",
+    "unbacked": "any batch (unbacked)",
+    "duck_shape": "tie equal sizes (duck shape)",
+    "freeze_after_warmup": "freeze after warm-up",
+}
 
 
 class _CompileNode(io.ComfyNode):
+    @classmethod
+    def origin(cls, part: str) -> Origin:
+        return Origin.in_prompt(cls.hidden.prompt, cls.hidden.unique_id, part)
+
     @classmethod
     def validate_inputs(cls, warmup_runs: int | None = None, max_graphs: int | None = None) -> bool | str:
         """In place of ComfyUI's check of these two, whose message names only the limit that was crossed."""
@@ -56,7 +67,7 @@ class ShapeCacheCompile(_CompileNode):
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
-        return io.NodeOutput(compiled_clone(model, cls.hidden.unique_id, Settings.named(settings)))
+        return io.NodeOutput(compiled_clone(model, cls.origin("model"), Settings.named(settings)))
 
 
 class ShapeCacheCompileVAE(_CompileNode):
@@ -67,7 +78,7 @@ class ShapeCacheCompileVAE(_CompileNode):
 
     @classmethod
     def execute(cls, vae: Any, **settings: Any) -> io.NodeOutput:
-        return io.NodeOutput(compiled_vae(vae, cls.hidden.unique_id, Settings.named(settings)))
+        return io.NodeOutput(compiled_vae(vae, cls.origin("vae"), Settings.named(settings)))
 
 
 class ShapeCacheCompileControlNet(_CompileNode):
@@ -80,7 +91,7 @@ class ShapeCacheCompileControlNet(_CompileNode):
 
     @classmethod
     def execute(cls, control_net: Any, **settings: Any) -> io.NodeOutput:
-        return io.NodeOutput(compiled_controlnet(control_net, cls.hidden.unique_id, Settings.named(settings)))
+        return io.NodeOutput(compiled_controlnet(control_net, cls.origin("control_net"), Settings.named(settings)))
 
 
 def _schema(node_id: str, title: str, kind: Any, name: str, noun: str, where: str) -> io.Schema:
@@ -92,13 +103,15 @@ def _schema(node_id: str, title: str, kind: Any, name: str, noun: str, where: st
         search_aliases=["torch compile", "torch.compile", "inductor"],
         inputs=[kind.Input(name, tooltip=f"The {noun} to compile."), *map(_input, _TOOLTIPS)],
         outputs=[kind.Output(tooltip=f"The same {noun}, compiled when it is used.")],
-        hidden=[io.Hidden.unique_id],
+        hidden=[io.Hidden.unique_id, io.Hidden.prompt],
+        not_idempotent=True,  # its output carries its id, so ComfyUI must not serve it from another node's cache entry
     )
 
 
 def _input(name: str) -> Any:
-    advanced = name not in _ESSENTIAL
+    advanced = name not in _LABELS
     common = {
+        "display_name": _LABELS.get(name),
         "default": getattr(Settings, name),
         "tooltip": _TOOLTIPS[name],
         "optional": advanced,

@@ -11,26 +11,33 @@ from torch import nn
 
 from ..shape_cache.compiler.modules import shallow_copy
 from ..shape_cache.settings import Settings
+from . import workloads
 from .interception import intercepted
 from .jobs import Node
+from .origin import Origin
 from .state import jobs, models
 
 log = logging.getLogger("shape_cache")
 
 
-def compiled_controlnet(control: Any, node_id: str | None, settings: Settings) -> Any:
+def compiled_controlnet(control: Any, origin: Origin, settings: Settings) -> Any:
     """The apply nodes copy a ControlNet, and keep only its module. So a second module on the same weights marks it."""
     model = getattr(control, "control_model", None)
     if not isinstance(model, nn.Module):  # a T2I adapter runs once in a job; a Control LoRA has no model until then
-        log.warning("Shape Cache: node %s cannot compile a %s, which runs as it is.", node_id, type(control).__name__)
+        kind = type(control).__name__
+        log.warning("Shape Cache: node %s cannot compile a %s, which runs as it is.", origin.node_id, kind)
         return control
-    cache = models.cache_for(control.control_model_wrapped, lambda: model, settings.policy)
+    patcher = control.control_model_wrapped
+    cache = models.cache_for(patcher, lambda: model, settings.policy, origin.part)
     earlier = getattr(model, "shape_cache_node", None)
     front = shallow_copy(model)
     if earlier is None:
         cls: type = type(model)
         front.__class__ = _compiling_class(cls)
-    vars(front)["shape_cache_node"] = Node.following(earlier, node_id, cache, settings)
+    vars(front).update(
+        shape_cache_node=Node.following(earlier, origin, patcher, cache, settings),
+        shape_cache_source=(patcher.patches_uuid, getattr(control, "latent_format", None)),
+    )
     clone = control.copy()
     clone.control_model = front
     return clone
@@ -41,7 +48,16 @@ def _compiling_class(cls: type[nn.Module]) -> type[nn.Module]:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # another pack's node comes after this one
             return cls.forward(self, *args, **kwargs)
-        with jobs.working(self.shape_cache_node) as run, intercepted(self, run):
+        weights, latent_format = self.shape_cache_source
+        x = kwargs.get("x", args[0] if args else None)
+        # A ControlNet is not told which part of its batch is guidance.
+        workload = workloads.of_denoiser(latent_format, x, kwargs.get("context"), None)
+        setup = weights, workloads.setup(None, [*args, *kwargs.values()])
+        with (
+            jobs.working(self.shape_cache_node) as run,
+            intercepted(self, run),
+            run.meter.model_call(getattr(x, "device", torch.device("cpu")), workload, setup),
+        ):
             return cls.__call__(self, *args, **kwargs)
 
     return type(cls.__name__, (cls,), {"__call__": call})

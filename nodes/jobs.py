@@ -13,11 +13,17 @@ from typing import Any
 from comfy_execution.utils import get_executing_context
 
 from ..shape_cache.model import ModelCache
-from ..shape_cache.report import Report, RunRecord
+from ..shape_cache.report import Report
 from ..shape_cache.run import Run, finish
 from ..shape_cache.settings import Settings
+from .node_log import NodeLog
+from .origin import Origin
 
 log = logging.getLogger("shape_cache")
+
+
+class Busy(Exception):
+    """The running job uses the model."""
 
 
 @dataclass(frozen=True)
@@ -25,11 +31,16 @@ class Node:
     id: str | None
     model: ModelCache
     settings: Settings
+    label: str | None
     overruled: tuple[str | None, ...] = ()  # the ids of the Compile nodes before it in the chain
 
     @classmethod
-    def following(cls, earlier: Node | None, id: str | None, model: ModelCache, settings: Settings) -> Node:
-        return cls(id, model, settings, (*earlier.overruled, earlier.id) if earlier else ())
+    def following(
+        cls, earlier: Node | None, origin: Origin, patcher: Any, model: ModelCache, settings: Settings
+    ) -> Node:
+        if label := origin.label(patcher):
+            model.labels.add(label)
+        return cls(origin.node_id, model, settings, label, (*earlier.overruled, earlier.id) if earlier else ())
 
     def __deepcopy__(self, memo: Any) -> Node:
         """A multi-GPU copy of a model belongs to the same node."""
@@ -39,11 +50,13 @@ class Node:
 class Jobs:
     """ComfyUI runs one prompt at a time, so all open runs belong to one job."""
 
-    def __init__(self, report: Report) -> None:
-        self._report = report
+    def __init__(self, report: Report, nodes: NodeLog) -> None:
+        self._report, self._nodes = report, nodes
+        self._queue: Any = None
         self._lock = threading.RLock()
         self._runs: dict[Node, Run] = {}
         self._prompt_id: str | None = None
+        self._published: list[tuple[dict[str, Any], Run]] = []
         self._failed = False
         self._depth = 0
 
@@ -53,18 +66,26 @@ class Jobs:
         ComfyUI has no callback that tells how a prompt ended. This one comes before the prompt enters
         the history, so a client that sees it there finds the run counted, stored and logged.
         """
-        task_done = queue.task_done
+        self._queue, task_done = queue, queue.task_done
 
         @functools.wraps(task_done)
         def end_job_first(*args: Any, **kwargs: Any) -> Any:
             status = kwargs.get("status", args[2] if len(args) > 2 else None)
             try:
-                self._end(succeeded=bool(getattr(status, "completed", not self._failed)))
+                completed = bool(getattr(status, "completed", not self._failed))
+                if completed:
+                    self._note_cached_nodes(dict(getattr(status, "messages", ())))
+                self._end(succeeded=completed)
             except Exception:  # an error here would stop ComfyUI's only worker thread
                 log.exception("Shape Cache could not record the end of a run")
             return task_done(*args, **kwargs)
 
         queue.task_done = end_job_first
+
+    @property
+    def busy(self) -> bool:
+        """Whether ComfyUI has a job running or queued."""
+        return bool(self._queue and self._queue.get_tasks_remaining())
 
     def run_of(self, node: Node) -> Run:
         context = get_executing_context()  # None in the threads of a multi-GPU sampler
@@ -73,12 +94,30 @@ class Jobs:
                 self._end(succeeded=not self._failed)  # a job of an executor that has no queue
                 self._prompt_id = context.prompt_id
             if node not in self._runs:
-                record = RunRecord(node.model.plan.model_hash, self._prompt_id, node.id)
-                self._report.add(record)
-                self._runs[node] = Run(node.model, node.settings, record)
+                origin = {"prompt_id": self._prompt_id, "workflow_id": self._workflow_id(), "label": node.label}
+                run = self._runs[node] = Run(node.model, node.settings, node_id=node.id, **origin)
+                self._report.add(run.record)
+                self._nodes.ran(run.record, node.overruled)
                 for id in node.overruled:
-                    self._runs[node].note(f"Compile node {id} was skipped: of those in a chain, the last one counts.")
+                    run.note(f"Compile node {id} was skipped: of those in a chain, the last one counts.")
             return self._runs[node]
+
+    def publish(self) -> list[dict[str, Any]]:
+        """The records of this job's runs so far. When the job ends, these very dicts are brought up to date."""
+        with self._lock:
+            for run in self._runs.values():
+                run.meter.read_clocks()
+            records = [(run.record.to_json(), run) for run in self._runs.values()]
+            self._published += records
+        return [record for record, _ in records]
+
+    @contextlib.contextmanager
+    def keeping_idle(self, model_hash: str) -> Iterator[None]:
+        """No run starts inside the `with` block. Raises Busy if the model has one under way."""
+        with self._lock:
+            if any(node.model.plan.model_hash == model_hash for node in self._runs):
+                raise Busy
+            yield
 
     @contextlib.contextmanager
     def working(self, node: Node) -> Iterator[Run]:
@@ -100,4 +139,20 @@ class Jobs:
     def _end(self, *, succeeded: bool) -> None:
         with self._lock:
             runs, self._runs, self._prompt_id, self._failed = self._runs, {}, None, False
-        finish(runs.values(), succeeded=succeeded)
+            published, self._published = self._published, []
+            finish(runs.values(), succeeded=succeeded)
+        for record, run in published:
+            record.update(run.record.to_json())
+
+    def _workflow_id(self) -> str | None:
+        """The front end sends its workflow with each prompt. Node ids mean something only within one."""
+        for _, _, _, extra, *_ in list(getattr(self._queue, "currently_running", {}).values()):
+            match extra:
+                case {"extra_pnginfo": {"workflow": {"id": str(id)}}}:
+                    return id[:64]
+        return None
+
+    def _note_cached_nodes(self, messages: dict[str, Any]) -> None:
+        used = {id for node in self._runs for id in (node.id, *node.overruled)}
+        cached = messages.get("execution_cached", {}).get("nodes", ())
+        self._nodes.served_from_cache(self._workflow_id(), set(cached) - used)

@@ -5,13 +5,17 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import folder_paths
+import torch
+from comfy import model_management
 from torch import nn
 
+from ..shape_cache.catalogue import Catalogue
 from ..shape_cache.discovery import Plan, discover
+from ..shape_cache.environment import Ambient
 from ..shape_cache.host import Host
 from ..shape_cache.model import ModelCache
 from ..shape_cache.settings import Policy
@@ -27,23 +31,23 @@ class Models:
         self._caches: dict[tuple[Plan, Policy], ModelCache] = {}
 
     @functools.cached_property
-    def _store(self) -> LocalStore:
+    def store(self) -> LocalStore:
         # A bucket is executable code, and ComfyUI's routes cannot write to user folders that start with "__".
         return LocalStore(store_folder(Path(folder_paths.get_user_directory()) / "__shape_cache"))
 
     def cache_for(
-        self, patcher: Any, module: Callable[[], nn.Module], policy: Policy, host: Host = _HOST
+        self, patcher: Any, module: Callable[[], nn.Module], policy: Policy, part: str, host: Host = _HOST
     ) -> ModelCache:
         """`module` gives the part of the patcher's model that is to be compiled. It is asked once for each load."""
         plans = self._plans.setdefault(patcher.model, {})
         if policy.scope not in plans:
             plans[policy.scope] = discover(module(), host, policy.scope)
         plan = plans[policy.scope]
-        cache = self._caches.setdefault((plan, policy), ModelCache(plan, policy, host, self._store))
-        match getattr(patcher, "cached_patcher_init", None):
-            case (_, (str(path), *_), *_):  # what the core loaders leave
-                cache.labels.add(PurePath(path).name)
-        return cache
+        return self._caches.setdefault((plan, policy), ModelCache(plan, policy, host, self.store, part))
 
     def all(self) -> list[ModelCache]:
         return list(self._caches.values())
+
+    def catalogue(self) -> Catalogue:
+        devices = {model_management.get_torch_device(), torch.device("cpu")}
+        return Catalogue(self.store, self.all(), [Ambient.now(item).machine() | _HOST.packages() for item in devices])

@@ -3,7 +3,9 @@
 from ..shape_cache.report import Report
 from .jobs import Jobs
 from .models import Models
+from .node_log import NodeLog
 
 report = Report()
 models = Models()
-jobs = Jobs(report)
+node_log = NodeLog()
+jobs = Jobs(report, node_log)

@@ -8,13 +8,16 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..shape_cache.architecture import parts
 from ..shape_cache.settings import Settings
+from . import workloads
 from .host import ComfyHost
 from .interception import intercepted
 from .jobs import Node
+from .origin import Origin
 from .state import jobs, models
 
 _METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
@@ -42,26 +45,34 @@ class VaeHost(ComfyHost):
 _HOST = VaeHost()
 
 
-def compiled_vae(vae: Any, node_id: str | None, settings: Settings) -> Any:
+def compiled_vae(vae: Any, origin: Origin, settings: Settings) -> Any:
     if not isinstance(getattr(vae, "first_stage_model", None), nn.Module):
         raise TypeError("Shape Cache cannot compile this VAE: it has no model. Does its file hold VAE weights?")
-    cache = models.cache_for(vae.patcher, lambda: vae.first_stage_model, settings.policy, _HOST)
+    cache = models.cache_for(vae.patcher, lambda: vae.first_stage_model, settings.policy, origin.part, _HOST)
     earlier = getattr(vae, "shape_cache_node", None)
     clone = copy.copy(vae)
     if earlier is None:
         clone.__class__ = _compiling_class(vae.__class__)  # and not bound methods, since other nodes copy a VAE too
-    clone.shape_cache_node = Node.following(earlier, node_id, cache, settings)
+    clone.shape_cache_node = Node.following(earlier, origin, vae.patcher, cache, settings)
     return clone
 
 
 @functools.cache
 def _compiling_class(cls: type) -> type:
-    def compiling(method: Callable[..., Any]) -> Callable[..., Any]:
+    def compiling(name: str) -> Callable[..., Any]:
+        method = getattr(cls, name)
+
         @functools.wraps(method)
         def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-            with jobs.working(self.shape_cache_node) as run, intercepted(self.first_stage_model, run):
+            inputs = [*args, *kwargs.values()]
+            workload = workloads.of_vae(self, name, inputs[0] if inputs else None)
+            with (
+                jobs.working(self.shape_cache_node) as run,
+                intercepted(self.first_stage_model, run),
+                run.meter.model_call(torch.device(self.device), workload, workloads.setup(self.patcher, inputs)),
+            ):
                 return method(self, *args, **kwargs)
 
         return wrapper
 
-    return type(cls.__name__, (cls,), {name: compiling(getattr(cls, name)) for name in _METHODS if hasattr(cls, name)})
+    return type(cls.__name__, (cls,), {name: compiling(name) for name in _METHODS if hasattr(cls, name)})

@@ -9,19 +9,22 @@ from torch import nn
 
 from ..shape_cache.compiler.modules import mapped_copy
 from ..shape_cache.settings import Settings
+from . import workloads
 from .interception import intercepted
 from .jobs import Node
+from .origin import Origin
 from .state import jobs, models
 
 _KEY = "shape_cache"
 _TORCH_COMPILE_KEY = "torch.compile"  # of the wrapper that TorchCompileModel and KJNodes' compile nodes add
+_APPLY_MODEL = ("x", "t", "c_concat", "c_crossattn", "control", "transformer_options")
 
 
-def compiled_clone(patcher: Any, node_id: str | None, settings: Settings) -> Any:
+def compiled_clone(patcher: Any, origin: Origin, settings: Settings) -> Any:
     if not isinstance(getattr(patcher.model, "diffusion_model", None), nn.Module):
         raise TypeError(f"Shape Cache cannot compile a {type(patcher.model).__name__}: it has no diffusion_model.")
-    cache = models.cache_for(patcher, lambda: _unpatched_denoiser(patcher), settings.policy)
-    node = Node.following(patcher.get_attachment(_KEY), node_id, cache, settings)
+    cache = models.cache_for(patcher, lambda: _unpatched_denoiser(patcher), settings.policy, origin.part)
+    node = Node.following(patcher.get_attachment(_KEY), origin, patcher, cache, settings)
 
     def sample(executor: Any, *args: Any, **kwargs: Any) -> Any:
         with jobs.working(node) as run:
@@ -31,8 +34,17 @@ def compiled_clone(patcher: Any, node_id: str | None, settings: Settings) -> Any
 
     def apply_model(executor: Any, *args: Any, **kwargs: Any) -> Any:
         # From the executor, not the patcher: a multi-GPU clone has these wrappers and modules of its own.
-        model = executor.class_obj
-        with intercepted(model.diffusion_model, jobs.run_of(node), getattr(model, "current_patcher", None)):
+        model, run = executor.class_obj, jobs.run_of(node)
+        loaded = getattr(model, "current_patcher", None)
+        inputs = {**dict(zip(_APPLY_MODEL, args, strict=False)), **kwargs}
+        x, options = inputs["x"], inputs.pop("transformer_options", None)
+        workload = workloads.of_denoiser(
+            getattr(model, "latent_format", None), x, inputs.get("c_crossattn"), options, inputs.get("latent_shapes")
+        )
+        with (
+            intercepted(model.diffusion_model, run, loaded),
+            run.meter.model_call(x.device, workload, workloads.setup(loaded, inputs.values(), options)),
+        ):
             return executor(*args, **kwargs)
 
     clone = patcher.clone()

@@ -9,8 +9,11 @@ from typing import Any
 from .coverage import Coverage, Shapes
 from .digest import digest
 from .trie import Step
+from .workload import Workload
 
 Key = dict[str, str]
+# The ingredients that a job may change from call to call.
+STATE_INGREDIENTS = ("autocast", "default dtype", "matmul precision", "deterministic algorithms")
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Header:
     steps: list[Step]
     build_seconds: float
     backed_because: str | None = None  # why the batch is backed although the policy says unbacked
+    built_for: Workload | None = None
 
     @cached_property
     def id(self) -> str:
@@ -38,8 +42,14 @@ class Header:
                 **data,
                 "coverage": Coverage(**{**coverage, "example": Shapes(**coverage["example"])}),
                 "steps": [Step(*step) for step in data["steps"]],
+                "built_for": Workload(**data["built_for"]) if data.get("built_for") else None,
             }
         )
+
+
+def install_of(key: Key) -> Key:
+    """The part of a key that all regions share and that no job changes."""
+    return {name: value for name, value in key.items() if name not in ("region", *STATE_INGREDIENTS)}
 
 
 def key_changes(old: Key, new: Key) -> list[str]:

@@ -8,7 +8,7 @@ from .bucket import Header
 from .call import Call
 from .compiler import Built, Trace, unbacked_obstacle
 from .doctor import build_obstacle, store_problem
-from .errors import Miss, OverLimit
+from .errors import Frozen, Miss, OverLimit
 from .families import SHARED_BY_BATCH, argument_of
 from .reasons import why_not_warm
 from .region import SPARE_TRACES, Bucket, Region
@@ -20,35 +20,40 @@ def build(run: Run, region: Region, call: Call) -> None:
     known = [trace for trace in region.traces if trace.accepts(frame)]
     if failure := next((trace.failure for trace in known if trace.failure), None):
         raise Miss(failure)
+    own = known[0] if known else None
     if run.frozen:
-        why = why_not_warm(run, region, call, known[0] if known else None)
-        raise Miss(f"the model is frozen, and {why or 'nothing has been built for it'}")
+        why = why_not_warm(run, region, call, own)
+        raise Frozen(f"the model is frozen, and {why or 'nothing has been built for it'}", own.steps if own else None)
     if obstacle := build_obstacle(call.device):
         raise Miss(f"it cannot be built here: {obstacle}")
     if failure := region.trace_failure(call):
         raise Miss(failure)
     if len(region.buckets) >= run.settings.max_graphs:
-        why = why_not_warm(run, region, call, known[0] if known else _trace_for_reason(run, region, call))
-        raise OverLimit(f"it has reached max_graphs ({run.settings.max_graphs}), and {why}")
+        own = own or _trace_for_reason(run, region, call)
+        reason = f"it has reached max_graphs ({run.settings.max_graphs}), and {why_not_warm(run, region, call, own)}"
+        raise OverLimit(reason, own.steps if own else None)
     if region.spare_traces <= 0 and (failure := region.traces[-1].failure):
         raise Miss(failure)
 
     if problem := store_problem(run.model.store.folder):
         run.note(problem)
     start = time.perf_counter()
-    trace, built, backed_because = _record(run, region, call, build=True)
+    with run.doing("building", region):
+        trace, built, backed_because = _record(run, region, call, build=True)
     why = why_not_warm(run, region, call, trace)
     region.traces = [*(other for other in region.traces if other not in known), trace]
     if built is None:
         raise Miss(trace.failure)
     seconds = round(time.perf_counter() - start, 2)
-    header = Header(region.key, region.name, trace.digest, built.coverage, trace.steps, seconds, backed_because)
+    header = Header(
+        region.key, region.name, trace.digest, built.coverage, trace.steps, seconds, backed_because, run.meter.workload
+    )
     trace.made_for = header.id
+    if why:
+        run.built_again(region, call, why, trace.steps)
     region.add(Bucket(header, built.program, unsaved=True))
     run.model.unusable.pop(header.id, None)
     run.made_live(region, header, built=True)
-    if why:
-        run.note(f"{region.name} was built again: {why}.")
 
 
 def _trace_for_reason(run: Run, region: Region, call: Call) -> Trace | None:
@@ -56,7 +61,8 @@ def _trace_for_reason(run: Run, region: Region, call: Call) -> Trace | None:
     if region.spare_traces <= SPARE_TRACES // 2:
         return None
     try:
-        trace, _, _ = _record(run, region, call, build=False)
+        with run.doing("tracing", region):
+            trace, _, _ = _record(run, region, call, build=False)
     except Miss:
         return None
     region.traces = [*region.traces, trace]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from . import __version__
@@ -46,17 +45,16 @@ def _doctor(arguments: argparse.Namespace) -> int:
     gpus = (kind for kind in ("cuda", "xpu", "mps") if getattr(torch, kind).is_available())
     device = torch.device(arguments.device or next(gpus, "cpu"))
     store = LocalStore(arguments.store or store_folder(_store_of_surrounding_comfyui()))
-    findings = [*doctor.build_findings(device), doctor.store_finding(store.folder)]
-    healthy = not any(finding.fix for finding in findings)
+    result = doctor.examine(device, store.folder)
     if arguments.json:
-        print(json.dumps({"device": str(device), "ok": healthy, "findings": list(map(asdict, findings))}, indent=2))
+        print(json.dumps(result, indent=2))
     else:
-        for finding in findings:
-            print(f"{'PROBLEM' if finding.fix else 'ok':8}{finding.subject:10}{finding.text}")
-            if finding.fix:
-                print(f"{'':18}To fix it, {finding.fix}.")
-        print(f"Shape Cache {'is' if healthy else 'is not'} ready for {device}.")
-    return 0 if healthy else 1
+        for finding in result["findings"]:
+            print(f"{'PROBLEM' if finding['fix'] else 'ok':8}{finding['subject']:10}{finding['text']}")
+            if finding["fix"]:
+                print(f"{'':18}To fix it, {finding['fix']}.")
+        print(f"Shape Cache {'is' if result['ok'] else 'is not'} ready for {device}.")
+    return 0 if result["ok"] else 1
 
 
 def _device(text: str) -> str:

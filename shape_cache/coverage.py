@@ -42,7 +42,11 @@ class Coverage:
     conditions: list[Expression]  # all that tracing and Inductor assumed about the sizes
 
     def covers(self, call: Shapes) -> bool:
-        return not self._other_arguments(call) and not self._failed(call)
+        return self.takes_arguments(call) and not self._failed(call)
+
+    def takes_arguments(self, call: Shapes) -> bool:
+        """Whether the call differs in its sizes at most."""
+        return not self._other_arguments(call)
 
     def differences(self, call: Shapes) -> list[str]:
         """Why the call is not covered, the most telling difference first."""

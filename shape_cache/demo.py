@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -16,6 +14,7 @@ import diffusers
 import torch
 
 from .handle import compile
+from .process import run_module
 
 _ALLOWED_ERROR = 1e-4
 _ROW = "  {:<34}{:>6}{:>9}{:>9}{:>6}{:>9}{:>9}{:>9}"
@@ -101,9 +100,8 @@ def main() -> int:
         demo.job(256, 256, autocast=True)
 
         print("\nA second process, frozen, with other weights and an empty Inductor folder.", flush=True)
-        environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(Path(folder) / "inductor")}
-        second = subprocess.run([sys.executable, "-m", __name__, store], env=environment, check=False)
-        return demo.exit_status() or second.returncode
+        status = run_module(__name__, str(store), inductor_folder=str(Path(folder) / "inductor"))
+        return demo.exit_status() or status
 
 
 def _second_process(store: Path) -> int:

@@ -28,7 +28,7 @@ def dispatch(
     objection: str | None = None,
 ) -> Any:
     """`objection` is the adapter's reason to run this block eagerly, if it has one."""
-    region = None
+    region = call = None
     try:
         call = Call(run.model.host, block, forward, args, kwargs)
         region = run.region(plan, call)
@@ -41,7 +41,7 @@ def dispatch(
     except Exception as error:
         if isinstance(error, Unrepeatable) or run.model.host.must_raise(error):
             raise
-        run.missed(plan.name, error)
+        run.missed(plan.name, error, region, call)
     try:
         return forward(*args, **kwargs)
     except Exception:
@@ -53,7 +53,7 @@ def dispatch(
 def _run_cold(run: Run, region: Region, call: Call) -> Any:
     if call.is_captured:
         raise Miss("the host was capturing a CUDA graph, and no bucket was live")
-    with run.waiting(), region.lock, call.host.unrecorded():
+    with run.meter.waiting(), region.lock, call.host.unrecorded():
         region.refresh(run.stored_headers())
         if not restore(run, region, call):
             build(run, region, call)  # a Miss when frozen or at `max_graphs`

@@ -6,20 +6,21 @@ import contextlib
 import functools
 import importlib.metadata
 import logging
-import os
 import platform
 import re
 import shutil
 import sys
 import sysconfig
 import tempfile
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from .compiler import toolchain
 from .errors import summary
+from .process import variable
 
 log = logging.getLogger("shape_cache")
 
@@ -37,6 +38,13 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{self.text}; {self.fix}" if self.fix else self.text
+
+
+def examine(device: torch.device, store: Path) -> dict[str, Any]:
+    """All findings, as the command's `--json` and the doctor route give them."""
+    findings = [*build_findings(device), store_finding(store)]
+    healthy = not any(finding.fix for finding in findings)
+    return {"device": str(device), "ok": healthy, "findings": list(map(asdict, findings))}
 
 
 def build_findings(device: torch.device) -> list[Finding]:
@@ -104,7 +112,7 @@ def _cpp_compiler() -> Finding:
         compiler = toolchain.cpp_compiler()
     except (OSError, RuntimeError):
         install = _install("g++", "gcc-c++", "gcc")
-        if named := os.environ.get("CXX"):
+        if named := variable("CXX"):
             return Finding(
                 "compiler",
                 f"CXX names {named}, which is no working C++ compiler",
@@ -115,7 +123,7 @@ def _cpp_compiler() -> Finding:
 
 
 def _c_compiler() -> Finding:
-    names = [named] if (named := os.environ.get("CC")) else ["gcc", "clang"]
+    names = [named] if (named := variable("CC")) else ["gcc", "clang"]
     if found := next(filter(None, map(shutil.which, names)), None):
         return Finding("compiler", found)
     return Finding(

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from .bucket import Key
+from .bucket import STATE_INGREDIENTS, Key
 from .compiler import matmul_precision
 from .digest import digest
 
@@ -58,12 +58,13 @@ class Ambient(NamedTuple):
 
     def state(self) -> Key:
         """What a job may change from call to call."""
-        return {
-            "autocast": str(self.autocast or "off").removeprefix("torch."),
-            "default dtype": str(self.default_dtype).removeprefix("torch."),
-            "matmul precision": self.matmul_precision,
-            "deterministic algorithms": "on" if self.deterministic else "off",
-        }
+        values = (
+            str(self.autocast or "off").removeprefix("torch."),
+            str(self.default_dtype).removeprefix("torch."),
+            self.matmul_precision,
+            "on" if self.deterministic else "off",
+        )
+        return dict(zip(STATE_INGREDIENTS, values, strict=True))
 
 
 @functools.cache

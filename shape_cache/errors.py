@@ -1,5 +1,11 @@
 """The exceptions of the package."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .trie import Step
+
 
 class ShapeCacheError(Exception):
     """Base of the errors that reach a caller."""
@@ -21,8 +27,20 @@ class Miss(Exception):
     """A call cannot run compiled. Dispatch catches this and reports its message as the reason."""
 
 
-class OverLimit(Miss):
-    """A build was refused by `max_graphs`."""
+class NotWarm(Miss):
+    """No bucket covers the call, and a setting forbids a build."""
+
+    def __init__(self, reason: str, steps: Sequence[Step] | None = None) -> None:
+        super().__init__(reason)
+        self.steps = steps  # of the call's own graph, where it was traced
+
+
+class Frozen(NotWarm):
+    """By freeze."""
+
+
+class OverLimit(NotWarm):
+    """By `max_graphs`."""
 
 
 def summary(error: BaseException) -> str:

@@ -64,7 +64,7 @@ def _use(run: Run, region: Region, bucket: Bucket, program: Program, trace: Trac
     if bucket.unsaved:
         _save(run, region, bucket, program)
     bucket.hits += 1
-    run.ran_compiled()
+    run.meter.count(compiled=True)
     return result
 
 
@@ -78,7 +78,7 @@ def _verify(run: Run, region: Region, bucket: Bucket, program: Program, trace: T
     if call.is_captured:
         return
     try:
-        with run.waiting(), call.host.unrecorded():
+        with run.meter.waiting(), run.doing("verifying", region), call.host.unrecorded():
             difference = mismatch(call, compiled, trace.overwrites.inputs.values())
             if difference and call.host.manages_weights:
                 # A quantised layer computes with a LoRA in full precision when it is paged in, and rounded after that.
@@ -155,14 +155,14 @@ def _retire(run: Run, region: Region, bucket: Bucket, difference: str) -> str:
                 if trace.digest == bucket.header.graph:
                     trace.failure = reason
     with contextlib.suppress(OSError):  # from a read-only store it is restored, and retired, once a process
-        run.model.store.remove(bucket.header)
+        run.model.store.remove_bucket(run.model.plan.model_hash, bucket.header.id)
     return reason
 
 
 def _save(run: Run, region: Region, bucket: Bucket, program: Program) -> None:
     bucket.unsaved = False
     try:
-        with run.waiting():
+        with run.meter.waiting(), run.doing("storing", region):
             run.model.store.write(bucket.header, program.blobs())
     except Exception as error:
         run.note(f"The store did not take the bucket of {region.name}, so a restart will lose it ({summary(error)}).")

@@ -15,11 +15,22 @@ _DIMENSIONS = {
     4: {1: "channel count", 2: "height", 3: "width"},
     5: {1: "channel count", 2: "frame count", 3: "height", 4: "width"},
 }
-_LATENTS = frozenset({"x", "img", "hidden_states", "sample", "input", "input_tensor"})
+_LATENTS = frozenset({"x", "img", "cx", "hidden_states", "sample", "input", "input_tensor"})
+_ROLES = {3: {1: "tokens"}, 4: {2: "height", 3: "width"}, 5: {2: "frames", 3: "height", 4: "width"}}
 
 
 def argument_of(leaf: str) -> str:
     return leaf.split(".")[0]
+
+
+def size_roles(shapes: dict[str, list[int]]) -> dict[str, str]:
+    """Among a call's tensors, the names of the sizes that follow the picture and the prompt."""
+    text = [leaf for leaf, shape in shapes.items() if argument_of(leaf) in _TEXT and len(shape) == 3]
+    others = [leaf for leaf, shape in shapes.items() if leaf not in text and len(shape) in _ROLES]
+    roles = {"prompt_tokens": f"{text[0]}:1"} if text else {}
+    for leaf in sorted(others, key=lambda leaf: argument_of(leaf) not in _LATENTS)[:1]:
+        roles.update({role: f"{leaf}:{dimension}" for dimension, role in _ROLES[len(shapes[leaf])].items()})
+    return roles
 
 
 def dimension_words(leaf: str, dimension: int, rank: int) -> str:

@@ -11,14 +11,16 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from .discovery import RegionPlan, discover
 from .dispatch import dispatch
 from .host import Host
 from .interception import Interceptor
+from .leaves import leaves
 from .model import ModelCache
-from .report import Report, RunRecord
+from .report import Report
 from .run import Run, finish
 from .settings import Settings
 from .store import LocalStore, store_folder
@@ -68,9 +70,11 @@ class Handle:
         """From the next run on misses are built again, whatever `freeze_after_warmup` was."""
         self._settings = replace(self._settings, freeze_after_warmup=False)
 
-    def run(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def run(self) -> Iterator[None]:
         """Makes all of this thread's calls inside the `with` block one run."""
-        return self._running(counts=True)
+        with self._running(counts=True):
+            yield
 
     def report(self) -> dict[str, Any]:
         """`{"models": [...], "runs": [...]}`, as the status route gives it."""
@@ -82,15 +86,15 @@ class Handle:
             self._interceptors.pop().remove()
 
     @contextlib.contextmanager
-    def _running(self, *, counts: bool) -> Iterator[None]:
-        if self._run.get():
-            yield
+    def _running(self, *, counts: bool) -> Iterator[Run]:
+        if run := self._run.get():
+            yield run
             return
-        run = Run(self._model, self._settings, RunRecord(self._model.plan.model_hash))
+        run = Run(self._model, self._settings)
         self._report.add(run.record)
         token, succeeded = self._run.set(run), False
         try:
-            yield
+            yield run
             succeeded = True
         finally:
             self._run.reset(token)
@@ -99,7 +103,8 @@ class Handle:
     def _call_model(
         self, _: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        with self.run():
+        devices = (leaf.device for leaf in leaves((args, kwargs)).values() if isinstance(leaf, torch.Tensor))
+        with self._running(counts=True) as run, run.meter.model_call(next(devices, torch.device("cpu")), None):
             return forward(*args, **kwargs)
 
     def _call_block(self, plan: RegionPlan, *call: Any) -> Any:

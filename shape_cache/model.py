@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
-from .bucket import Header, Key
+from .bucket import Key
 from .discovery import Plan, RegionPlan
 from .environment import Ambient
 from .host import Host
-from .region import Region
-from .settings import Policy
+from .notes import Notes
+from .region import Bucket, Region
+from .settings import Policy, Settings
+from .speeds import Speeds
 from .store import FORMAT, Store
 
 
 class ModelCache:
-    def __init__(self, plan: Plan, policy: Policy, host: Host, store: Store) -> None:
-        self.plan, self.policy, self.host, self.store = plan, policy, host, store
+    def __init__(self, plan: Plan, policy: Policy, host: Host, store: Store, part: str = "model") -> None:
+        self.plan, self.policy, self.host, self.store, self.part = plan, policy, host, store, part
         self.labels: set[str] = set()  # file names seen with this hash
         self.unusable: dict[str, str] = {}  # by id: why an intact bucket is not restored again
+        self.speeds = Speeds()
+        self.last_settings: Settings | None = None  # of its latest run, if there was one since it was removed
+        self.used_at = 0.0
         self._regions: dict[tuple[str, Ambient], Region] = {}
         self._install_keys: dict[Ambient, Key] = {}
 
@@ -29,10 +35,15 @@ class ModelCache:
                 "model": self.plan.model_hash,
                 **self.policy.ingredients(),
                 **ambient.machine(),
-                **self.host.packages(),
-                "the blocks' code": self.plan.code_hash,
+                **self.code_key(),
             }
         return self._install_keys[ambient]
+
+    def code_key(self) -> Key:
+        return {**self.host.packages(), "the blocks' code": self.plan.code_hash}
+
+    def ambients(self) -> list[Ambient]:
+        return list(self._install_keys)
 
     def region(self, plan: RegionPlan, ambient: Ambient) -> Region:
         region = self._regions.get((plan.id, ambient))
@@ -41,8 +52,37 @@ class ModelCache:
             region = self._regions.setdefault((plan.id, ambient), Region(plan.name, key))
         return region
 
-    def live_headers(self) -> list[Header]:
-        return [bucket.header for region in list(self._regions.values()) for bucket in region.buckets if bucket.program]
+    def live_buckets(self) -> list[Bucket]:
+        return [bucket for region in list(self._regions.values()) for bucket in region.buckets if bucket.program]
+
+    def forget(self, id: str) -> bool:
+        """Drops a bucket from this process. Whether it was live."""
+        live = any(bucket.header.id == id for bucket in self.live_buckets())
+        self.unusable.pop(id, None)
+        for region in list(self._regions.values()):
+            with region.lock:
+                for bucket in region.buckets:
+                    if bucket.header.id == id:
+                        region.drop(bucket)
+        return live
+
+    def forget_all(self) -> None:
+        """The next run starts as the first did."""
+        self._regions, self.unusable, self.last_settings = {}, {}, None
+        self.speeds.clear()
+
+    def unsaved_notes(self) -> Notes:
+        hits = {bucket.header.id: bucket.hits - bucket.saved_hits for bucket in self.live_buckets()}
+        return Notes(self.plan.model_name, self.part, sorted(self.labels.copy()), self.used_at, hits)
+
+    def save_notes(self) -> None:
+        if buckets := self.live_buckets():
+            with contextlib.suppress(OSError):
+                notes = self.store.read_notes(self.plan.model_hash)
+                notes.add(self.unsaved_notes())
+                self.store.write_notes(self.plan.model_hash, notes)
+                for bucket in buckets:
+                    bucket.saved_hits = bucket.hits
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -24,6 +24,7 @@ class Bucket:
     unsaved: bool = False
     verified: set[bool] = field(default_factory=set)  # at batch 1 (True), above it (False)
     hits: int = 0
+    saved_hits: int = 0  # those that are in the store's notes
 
 
 class Region:

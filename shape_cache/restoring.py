@@ -48,7 +48,8 @@ def _trace_like(run: Run, region: Region, call: Call, header: Header) -> None:
         raise Miss("something that it reads keeps changing, so it is not traced again")
     trace = Trace(run.settings.policy, call.scratch(run.settings.scope), made_for=header.id)
     try:
-        trace.record(frame, example.shapes, header.coverage.unbacked, build=False)
+        with run.doing("restoring", region):
+            trace.record(frame, example.shapes, header.coverage.unbacked, build=False)
     except Miss as miss:
         region.remember_trace_failure(call, str(miss))
         raise
@@ -57,7 +58,8 @@ def _trace_like(run: Run, region: Region, call: Call, header: Header) -> None:
 
 def _load(run: Run, region: Region, bucket: Bucket) -> bool:
     try:
-        bucket.program = Program.restored(run.model.store.read(bucket.header))
+        with run.doing("restoring", region):
+            bucket.program = Program.restored(run.model.store.read(bucket.header))
     except UnreadableBucket as error:
         reason = str(error)
     except Exception as error:

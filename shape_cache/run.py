@@ -5,17 +5,20 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-import time
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any
 
 from .bucket import Header
 from .call import Call
 from .discovery import RegionPlan
-from .errors import Miss, MissError, OverLimit, summary
+from .errors import Miss, MissError, NotWarm, OverLimit, summary
+from .meter import Meter
+from .misses import MissRecord
 from .model import ModelCache
+from .record import Activity, RunRecord
 from .region import Bucket, Region
-from .report import RunRecord
 from .settings import Settings
+from .trie import Step
 from .warmup import Warmup
 
 log = logging.getLogger("shape_cache")
@@ -24,14 +27,20 @@ _KEPT_REASONS = 32
 
 
 class Run:
-    def __init__(self, model: ModelCache, settings: Settings, record: RunRecord) -> None:
-        self.model, self.settings, self.record = model, settings, record
+    def __init__(self, model: ModelCache, settings: Settings, **origin: Any) -> None:
+        """`origin` has the fields of its record that only the host knows."""
+        self.model, self.settings = model, settings
+        self.record = RunRecord(model.plan.model_hash, model.plan.model_name, settings, **origin)
+        self.meter = Meter(self.record, model.speeds)
+        model.last_settings, model.used_at = settings, self.record.started_at
         self.failed_buckets: dict[Bucket, str] = {}
         self.unverified_buckets: set[Bucket] = set()  # not compared again in this run
         self.warmup: Warmup | None = None
         self._lock = threading.RLock()
         self._stored: list[Header] | None = None
         self._misses: dict[Hashable, tuple[type[Miss], str]] = {}
+        self._miss_records: dict[Hashable, MissRecord] = {}
+        self._waited_for: dict[str, int] = {}  # by the region's name: its place in the order of the waits
 
     @property
     def frozen(self) -> bool:
@@ -76,13 +85,18 @@ class Run:
             raise
 
     @contextlib.contextmanager
-    def waiting(self) -> Iterator[None]:
-        start = time.perf_counter()
+    def doing(self, phase: str, region: Region) -> Iterator[None]:
+        """Shows what the job is waiting for."""
+        with self._lock:
+            number = self._waited_for.setdefault(region.name, len(self._waited_for) + 1)
+            activity = self.record.activity = Activity(phase, region.name, number, len(self.model.plan.regions))
+        if phase == "building":
+            log.info("Shape Cache is building %s (%d of %d).", region.name, number, activity.regions)
         try:
             yield
         finally:
-            with self._lock:
-                self.record.wait_seconds += time.perf_counter() - start
+            if self.record.activity is activity:  # else another thread's wait is shown
+                self.record.activity = None
 
     def made_live(self, region: Region, header: Header, *, built: bool) -> None:
         with self._lock:
@@ -94,27 +108,50 @@ class Run:
                 f"{header.backed_because}."
             )
 
-    def ran_compiled(self) -> None:
-        with self._lock:
-            self.record.compiled_calls += 1
+    def built_again(self, region: Region, call: Call, why: str, steps: Sequence[Step]) -> None:
+        """Before the new bucket joins the region."""
+        self.note(f"{region.name} was built again: {why}.")
+        if record := self._count_miss(region.name, "built", why):
+            record.explain(region, call, self.model.policy, self.meter.workload, None)
+            record.draw_tree(region, call, steps)
 
-    def missed(self, name: str, error: Exception) -> None:
+    def missed(self, name: str, error: Exception, region: Region | None, call: Call | None) -> None:
         """Counts the region's call as eager, or raises MissError."""
         if isinstance(error, Miss):
             miss = str(error)
         else:
             miss = f"an error came up on the way to its bucket ({summary(error)})"
             log.debug("Dispatch failed", exc_info=error)
-        if self.settings.on_miss == "error" and (self.frozen or isinstance(error, OverLimit)):
+        stops = self.settings.on_miss == "error" and (self.frozen or isinstance(error, OverLimit))
+        record = self._count_miss(name, "stopped" if stops else "eager", miss)
+        if record and region and call and isinstance(error, NotWarm):
+            try:
+                record.explain(region, call, self.model.policy, self.meter.workload, error)
+                record.draw_tree(region, call, error.steps)
+            except Exception:  # the job finishes, if with a plainer record
+                log.debug("A miss could not be explained", exc_info=True)
+        if stops:
             self.note(f"{name} stopped the job: {miss}.")
             remedy = "switch freeze off" if self.frozen else "raise max_graphs"
             raise MissError(
                 f"Shape Cache has no bucket for {name}: {miss}. The job stopped because on_miss is 'error'. "
                 f"Set on_miss to 'eager' to run it uncompiled, or {remedy} to build it."
             ) from None
+        self.meter.count(compiled=False)
+        self.note(f"{name} ran eagerly: {miss}.")
+
+    def _count_miss(self, name: str, outcome: str, detail: str) -> MissRecord | None:
+        """The miss's record, if this call is the first like it."""
+        workload = self.meter.workload
         with self._lock:
-            self.record.eager_calls += 1
-            self.note(f"{name} ran eagerly: {miss}.")
+            record = self._miss_records.get((name, outcome, detail, workload))
+            if record is None and len(self._miss_records) < _KEPT_REASONS:
+                record = MissRecord(name, outcome, str(workload) if workload else None, detail, cause=detail)
+                self._miss_records[name, outcome, detail, workload] = record
+                self.record.misses.append(record)
+            if record:
+                record.calls += 1
+        return record if record and record.calls == 1 else None
 
     def note(self, reason: str) -> None:
         with self._lock:
@@ -132,5 +169,7 @@ def finish(runs: Iterable[Run], *, succeeded: bool, counts: bool = True) -> None
         if succeeded and not (run.record.compiled_calls or run.record.eager_calls):
             idle = "none of its blocks was called" if run.model.plan.regions else "it has no part that a graph can take"
             run.note(f"Nothing was compiled: {idle}.")
+        run.meter.read_clocks()
+        run.model.save_notes()
         run.record.state = "finished" if succeeded else "failed"
-        log.info("%s", run.record.line(run.model.plan.model_name))
+        log.info("%s", run.record.line())

@@ -13,6 +13,7 @@ CHOICES = {
     "scope": ("blocks", "whole"),
     "mode": ("default", "max-autotune"),
 }
+_WORDS = {True: "on", False: "off"}
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,14 @@ class Policy:
     mode: str
 
     def ingredients(self) -> dict[str, str]:
-        words = {True: "on", False: "off"}
-        return {name: words.get(value, value) for name, value in asdict(self).items()}
+        return {name: _WORDS.get(value, value) for name, value in asdict(self).items()}
+
+    @classmethod
+    def of_key(cls, key: dict[str, str]) -> Policy:
+        """The reverse of `ingredients`."""
+        switches: dict[str, Any] = {word: value for value, word in _WORDS.items()}
+        words = {field.name: key.get(field.name, "") for field in fields(cls)}
+        return cls(**{name: switches.get(word, word) for name, word in words.items()})
 
 
 @dataclass(frozen=True)

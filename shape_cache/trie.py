@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 
 class Step(NamedTuple):
@@ -40,3 +40,20 @@ class GraphTrie:
                 return f"its graph leaves the known ones at {step}, where they have {known}"
             node = node[step]
         return None
+
+
+def divergence_tree(graphs: Sequence[tuple[Sequence[Step], Any]], start: int = 0) -> dict[str, Any]:
+    """The trie of these (steps, leaf) pairs, with each stretch that they share folded into one node."""
+    end, first = start, graphs[0][0]
+    while all(len(steps) > end and steps[end] == first[end] for steps, _ in graphs):
+        end += 1
+    branches: dict[Step, list[tuple[Sequence[Step], Any]]] = {}
+    for steps, leaf in graphs:
+        if len(steps) > end:
+            branches.setdefault(steps[end], []).append((steps, leaf))
+    return {
+        "operations": end - start,
+        "first": str(first[start]) if end > start else None,
+        "leaves": [leaf for steps, leaf in graphs if len(steps) == end],
+        "branches": [divergence_tree(members, end) for members in branches.values()],
+    }

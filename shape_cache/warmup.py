@@ -11,6 +11,12 @@ from .model import ModelCache
 from .settings import LIMITS, Settings
 
 
+def is_frozen(settings: Settings, *, warm: bool, runs: int | None) -> bool:
+    """`warm` is whether the model has a usable bucket; `runs` is None where the count cannot be read."""
+    needed = settings.warmup_runs
+    return settings.freeze_after_warmup and (needed == 0 or (warm and (runs is None or runs >= needed)))
+
+
 class Warmup:
     """Runs are counted per install as well, so that machines that share a store warm up each for itself."""
 
@@ -20,10 +26,11 @@ class Warmup:
 
     def begin(self, settings: Settings, stored: Callable[[], list[Header]]) -> bool:
         """Whether the run that starts now is frozen."""
-        freeze, needed = settings.freeze_after_warmup, settings.warmup_runs
-        if freeze and needed == 0:
+        freeze = settings.freeze_after_warmup
+        if is_frozen(settings, warm=False, runs=0):
             return True
-        if not (self._any_usable(self._model.live_headers()) or self._any_usable(stored())):
+        live = [bucket.header for bucket in self._model.live_buckets()]
+        if not (self._any_usable(live) or self._any_usable(stored())):
             self._write(0)  # from here on, a missing count means a lost one
             if freeze:
                 self._note("Freeze is on, but this model has no usable bucket, so it warms up afresh.")
@@ -32,7 +39,7 @@ class Warmup:
             return False
         count = self._model.store.read_runs(*self.name)
         # A count that cannot be kept would never reach `warmup_runs`, and freeze would never hold.
-        return count is None or count >= needed or not self._write(count)
+        return is_frozen(settings, warm=True, runs=count) or not self._write(count or 0)
 
     def count_run(self) -> None:
         count = self._model.store.read_runs(*self.name)

@@ -1,4 +1,4 @@
-"""The bucket format: a safetensors file of byte tensors with a JSON header and two checksums."""
+"""The bucket format: a safetensors file of byte tensors with a JSON header and checksums."""
 
 from __future__ import annotations
 
@@ -17,12 +17,17 @@ FORMAT = 1
 
 
 def encode(header: Header, blobs: Blobs) -> bytes:
-    text = json.dumps(header.to_json())
+    fields = header.to_json()
+    # Outside `header`, which the first readers of this format take for damaged if it has a field that is new to them.
+    about = json.dumps({"built_for": fields.pop("built_for")})
+    text = json.dumps(fields)
     metadata = {
         "format": str(FORMAT),
         "header": text,
         "header_sha256": _checksum(str(FORMAT), text, {}),
         "sha256": _checksum(str(FORMAT), text, blobs),
+        "about": about,
+        "about_sha256": _checksum(str(FORMAT), about, {}),
     }
     return safetensors.numpy.save({name: numpy.frombuffer(blob, numpy.uint8) for name, blob in blobs.items()}, metadata)
 
@@ -31,8 +36,9 @@ def read_header(file: BinaryIO) -> Header:
     """Reads only the start of the file."""
     metadata = _metadata(file)
     try:
-        return Header.from_json(json.loads(metadata["header"]))
-    except (KeyError, TypeError, ValueError) as error:
+        about = json.loads(metadata.get("about", "{}"))
+        return Header.from_json({**json.loads(metadata["header"]), "built_for": about.get("built_for")})
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DamagedBucket("is damaged (its header is not a bucket's)") from error
 
 
@@ -54,7 +60,8 @@ def _metadata(file: BinaryIO) -> dict[str, Any]:
     file.seek(0)
     try:
         metadata = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), size)))["__metadata__"]
-        intact = metadata["header_sha256"] == _checksum(metadata["format"], metadata["header"], {})
+        texts = ["header", *["about"] * ("about" in metadata or "about_sha256" in metadata)]
+        intact = all(metadata[f"{name}_sha256"] == _checksum(metadata["format"], metadata[name], {}) for name in texts)
     except (KeyError, TypeError, ValueError) as error:
         raise DamagedBucket("is damaged (its header cannot be read)") from error
     if not intact:

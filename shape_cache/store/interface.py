@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ..bucket import Header
+from ..notes import Notes
 
 Blobs = dict[str, bytes]
 
@@ -23,12 +24,16 @@ class DamagedBucket(UnreadableBucket):
 class Listing:
     headers: list[Header] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # a sentence for each file that cannot be used
+    sizes: dict[str, int] = field(default_factory=dict)  # in bytes, by id, whether usable or not
 
 
 class Store(Protocol):
     """Methods that write raise OSError on failure; the engine reports that and goes on."""
 
     folder: Path  # where this machine keeps buckets
+
+    def models(self) -> tuple[str, ...]:
+        """The hashes of the models that it holds anything for."""
 
     def list(self, model: str) -> Listing: ...
 
@@ -37,7 +42,14 @@ class Store(Protocol):
 
     def write(self, header: Header, blobs: Blobs) -> None: ...
 
-    def remove(self, header: Header) -> None: ...
+    def remove_bucket(self, model: str, id: str) -> bool:
+        """Whether it was there. Like `remove_model`, it raises ValueError for a name that is no digest."""
+
+    def remove_model(self, model: str) -> bool: ...
+
+    def read_notes(self, model: str) -> Notes: ...
+
+    def write_notes(self, model: str, notes: Notes) -> None: ...
 
     def read_runs(self, model: str, name: str) -> int | None:
         """A count of finished runs, or None where it cannot be read."""

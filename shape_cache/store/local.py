@@ -1,33 +1,48 @@
-"""The store in a folder: `<model hash>/<bucket id>.safetensors`, and a count of runs beside them."""
+"""The store in a folder: `<model hash>/<bucket id>.safetensors`, with notes and counts of runs beside them."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
-from dataclasses import dataclass
+import re
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ..bucket import Header
+from ..digest import is_digest
 from ..files import write_atomically
+from ..notes import Notes
+from ..process import variable
 from . import bucket_file
 from .interface import Blobs, DamagedBucket, Listing, UnreadableBucket
 
 _SUFFIX = ".safetensors"
+_NOTES = "model.json"
+_OWN_FILE = re.compile(r"[0-9a-f]{16}\.safetensors|runs-[0-9a-f]{16}\.json|model\.json|[0-9a-f]{12}\.tmp")
 
 
 def store_folder(host_default: str | os.PathLike[str] | None = None) -> Path:
     """`SHAPE_CACHE_DIR`, else the host's own folder, else the platform's cache folder."""
-    if chosen := os.environ.get("SHAPE_CACHE_DIR") or host_default:
+    if chosen := variable("SHAPE_CACHE_DIR") or host_default:
         return Path(chosen)
     import platformdirs  # only here, so that a clone in ComfyUI needs nothing installed
 
     return Path(platformdirs.user_cache_dir("shape-cache", appauthor=False))
 
 
+class _Stamp(NamedTuple):
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+
 @dataclass
 class _Seen:
-    stamp: tuple[int, ...]
+    stamp: _Stamp
     content: Header | UnreadableBucket
 
 
@@ -36,11 +51,15 @@ class LocalStore:
         self.folder = Path(folder).expanduser().absolute()
         self._seen: dict[Path, _Seen] = {}  # a file is parsed again only when it has changed
 
+    def models(self) -> tuple[str, ...]:
+        return tuple(path.name for path in _entries(self.folder) if is_digest(path.name) and _own_files(path))
+
     def list(self, model: str) -> Listing:
         listing = Listing()
-        for path in self._files(model):
+        for path in (path for path in _entries(self.folder / model) if path.suffix == _SUFFIX):
             try:
-                content = self._inspect(path)
+                seen = self._inspect(path)
+                content, listing.sizes[path.stem] = seen.content, seen.stamp.size
             except FileNotFoundError:  # removed since the folder was listed
                 continue
             except OSError as error:
@@ -68,8 +87,25 @@ class LocalStore:
         write_atomically(path, bucket_file.encode(header, blobs))
         self._clear_damaged(path.parent)
 
-    def remove(self, header: Header) -> None:
-        self._path(header).unlink(missing_ok=True)
+    def remove_bucket(self, model: str, id: str) -> bool:
+        return self._unlink(self._own_folder(model) / f"{_checked(id)}{_SUFFIX}")
+
+    def remove_model(self, model: str) -> bool:
+        """Files that someone else has put in the model's folder stay."""
+        folder = self._own_folder(model)
+        found = [self._unlink(path) for path in _own_files(folder)]
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+        return any(found)
+
+    def read_notes(self, model: str) -> Notes:
+        try:
+            return Notes.from_json(json.loads((self.folder / model / _NOTES).read_bytes()))
+        except (OSError, ValueError):
+            return Notes()
+
+    def write_notes(self, model: str, notes: Notes) -> None:
+        write_atomically(self.folder / model / _NOTES, json.dumps(asdict(notes)).encode(), durable=False)
 
     def read_runs(self, model: str, name: str) -> int | None:
         try:
@@ -88,13 +124,22 @@ class LocalStore:
     def _runs_path(self, model: str, name: str) -> Path:
         return self.folder / model / f"runs-{name}.json"
 
-    def _files(self, model: str) -> tuple[Path, ...]:
-        try:
-            return tuple(sorted(path for path in (self.folder / model).iterdir() if path.suffix == _SUFFIX))
-        except OSError:
-            return ()
+    def _own_folder(self, model: str) -> Path:
+        """For removing: a link, or a Windows junction, would take that outside the store."""
+        folder = self.folder / _checked(model)
+        if folder.resolve() != self.folder.resolve() / model:
+            raise PermissionError(errno.EPERM, "the model's folder is a link to another place")
+        return folder
 
-    def _inspect(self, path: Path) -> Header | UnreadableBucket:
+    def _unlink(self, path: Path) -> bool:
+        self._seen.pop(path, None)
+        try:
+            path.unlink()
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+    def _inspect(self, path: Path) -> _Seen:
         stamp = _stamp(path)
         seen = self._seen.get(path)
         if seen is None or seen.stamp != stamp:
@@ -106,7 +151,7 @@ class LocalStore:
             if isinstance(seen.content, Header) and self._path(seen.content) != path:
                 seen = _Seen(stamp, UnreadableBucket(f"was renamed or moved from {self._path(seen.content).name}"))
             self._seen[path] = seen
-        return seen.content
+        return seen
 
     def _clear_damaged(self, folder: Path) -> None:
         """A damaged file stays, and is reported, until a build has had the chance to replace it."""
@@ -117,6 +162,23 @@ class LocalStore:
                         path.unlink()
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
+def _stamp(path: Path) -> _Stamp:
     status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return _Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except OSError:
+        return []
+
+
+def _own_files(folder: Path) -> list[Path]:
+    return [path for path in _entries(folder) if _OWN_FILE.fullmatch(path.name)]
+
+
+def _checked(name: str) -> str:
+    if not is_digest(name):
+        raise ValueError(f"{name!r} is not 16 lowercase hexadecimal digits")
+    return name

@@ -42,14 +42,17 @@ class Job(Outcome):
 class Server:
     """Each start has an empty Inductor folder. The store is `user/__shape_cache` under `folder`."""
 
-    def __init__(self, comfyui, folder, models, pack_name="shape-cache"):
+    def __init__(self, comfyui, folder, models, pack_name="shape-cache", archive=None):
         self.comfyui, self.folder, self.models = comfyui, folder, models
         self.store = folder / "user" / "__shape_cache"
         self._log = folder / "server.log"
         pack = folder / "custom_nodes" / pack_name
-        for part in ("nodes", "shape_cache"):
-            shutil.copytree(ROOT / part, pack / part)
-        shutil.copy(ROOT / "__init__.py", pack)
+        if archive:
+            shutil.unpack_archive(archive, pack)
+        else:
+            for part in ("nodes", "shape_cache"):
+                shutil.copytree(ROOT / part, pack / part)
+            shutil.copy(ROOT / "__init__.py", pack)
         shutil.copytree(Path(__file__).with_name("probe_pack"), folder / "custom_nodes" / "probe_pack")
         self.has_gguf = (comfyui / "custom_nodes" / _GGUF).is_dir()
         if self.has_gguf:
@@ -78,13 +81,26 @@ class Server:
     def log(self):
         return self._log.read_text(errors="replace")
 
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
     def request(self, route, body=None):
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{self.port}{route}", data, {"Content-Type": "application/json"}
-        )
+        return json.loads(self.fetch(route, None if body is None else json.dumps(body).encode()) or "null")
+
+    def fetch(self, route, data=None, content_type="application/json", method=None):
+        request = urllib.request.Request(self.url + route, data, {"Content-Type": content_type}, method=method)
         with _http.open(request, timeout=_TIMEOUT) as response:
-            return json.loads(response.read() or "null")
+            return response.read()
+
+    def refusal(self, route, data=None, **options):
+        """The status and the message of a request that must fail. `data` is bytes, or goes as JSON."""
+        try:
+            self.fetch(route, data if isinstance(data, bytes | None) else json.dumps(data).encode(), **options)
+        except urllib.error.HTTPError as error:
+            is_json = error.headers.get_content_type() == "application/json"
+            return error.code, json.load(error)["error"] if is_json else None
+        raise AssertionError(f"{route} was not refused")
 
     def submit(self, workflow):
         before = self.request("/probe/counts")
@@ -98,6 +114,7 @@ class Server:
             latents={
                 node: load_file(self.folder / "output" / output["latents"][0]["filename"])["latent_tensor"]
                 for node, output in history["outputs"].items()
+                if "latents" in output
             },
             runs=[run for run in self.request("/shape_cache/status")["runs"] if run["prompt_id"] == id],
             seconds=(max(times) - min(times)) / 1000,

@@ -1,0 +1,71 @@
+"""Reads a job's size in a user's terms off the calls that ComfyUI makes, and all else that bears on their time."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from torch import Tensor
+
+from ..shape_cache.workload import Workload
+from . import attention, attention_patches
+
+
+def of_denoiser(latent_format: Any, x: Any, context: Any, options: Any, shapes: Any = None) -> Workload | None:
+    """None where the latent is no picture or video. `shapes` are those of the parts that `x` packs, video first."""
+    if not isinstance(x, Tensor):
+        return None
+    shape = shapes[0] if shapes and len(shapes) > 1 else x.shape
+    sides = (options or {}).get("cond_or_uncond") or [0]
+    return _of_latent(
+        shape,
+        getattr(latent_format, "spacial_downscale_ratio", 8),
+        getattr(latent_format, "temporal_downscale_ratio", 1),
+        batch=max(x.shape[0] // len(sides), 1),
+        guidance=len(set(sides)) > 1,
+        prompt_tokens=context.shape[1] if isinstance(context, Tensor) and context.ndim == 3 else None,
+    )
+
+
+def of_vae(vae: Any, method: str, data: Any) -> Workload | None:
+    latent_axes = getattr(vae, "latent_dim", 2)
+    if not isinstance(data, Tensor) or data.ndim < 4 or latent_axes == 1:
+        return None
+    action = " ".join(reversed(method.split("_")))
+    if method.startswith("decode"):
+        scales = vae.spacial_compression_decode(), vae.temporal_compression_decode() or 1
+        return _of_latent(data.shape, *scales, batch=data.shape[0], action=action)
+    *count, height, width, _ = data.shape  # ComfyUI's pictures; a video is a batch of them
+    is_video = latent_axes == 3 and not getattr(vae, "not_video", False)
+    frames, batch = (count[-1], 1) if is_video else (1, count[-1])
+    return Workload(width, height, frames, batch, action=action)
+
+
+def _of_latent(shape: Any, scale: Any, frame_scale: int, **more: Any) -> Workload | None:
+    if len(shape) not in (4, 5) or not isinstance(scale, int):
+        return None
+    frames = (shape[2] - 1) * frame_scale + 1 if len(shape) == 5 else 1
+    return Workload(shape[-1] * scale, shape[-2] * scale, frames, **more)
+
+
+def setup(patcher: Any, arguments: Any, options: Any = None) -> Hashable:
+    """Equal for calls on the same weights, LoRAs, load state and patches, and on inputs of the same shapes."""
+    options = options or {}
+    return (
+        getattr(patcher, "patches_uuid", None),
+        getattr(getattr(patcher, "model", None), "model_loaded_weight_memory", None),
+        tuple(getattr(patcher, "object_patches", ())),
+        tuple(map(_outline, arguments)),
+        tuple(_outline(options.get(group)) for group in (*attention_patches.GROUPS, "wrappers")),
+        getattr(options.get(attention.OVERRIDE), "__qualname__", attention.OVERRIDE in options),
+    )
+
+
+def _outline(value: Any, depth: int = 2) -> Hashable:
+    if isinstance(value, Tensor):
+        return tuple(value.shape), value.dtype
+    if depth and isinstance(value, dict):
+        return tuple((str(name), _outline(item, depth - 1)) for name, item in value.items())
+    if depth and isinstance(value, (list, tuple)):
+        return tuple(_outline(item, depth - 1) for item in value)
+    return value if isinstance(value, (int, type(None))) else type(value).__name__

@@ -1,0 +1,36 @@
+"""What the store remembers about a model for people to read. No job depends on it, so it may be lost or stale."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+_KEPT_LABELS = 100
+
+
+@dataclass
+class Notes:
+    architecture: str = ""
+    part: str = ""  # "model", "vae" or "control_net": one checkpoint may hold several
+    labels: list[str] = field(default_factory=list)  # file names, the latest last
+    used_at: float = 0.0
+    hits: dict[str, int] = field(default_factory=dict)  # by bucket id
+
+    @classmethod
+    def from_json(cls, data: Any) -> Notes:
+        """Takes what is well-formed, and leaves the rest."""
+        notes = cls()
+        for name, empty in vars(cls()).items():
+            if isinstance(data, dict) and type(data.get(name)) is type(empty):
+                setattr(notes, name, data[name])
+        notes.labels = [label for label in notes.labels if isinstance(label, str)]
+        notes.hits = {id: count for id, count in notes.hits.items() if type(count) is int and count >= 0}
+        notes.used_at = notes.used_at if 0 <= notes.used_at < 2**40 else 0.0
+        return notes
+
+    def add(self, newer: Notes) -> None:
+        self.architecture, self.part = newer.architecture, newer.part
+        self.labels = [*(label for label in self.labels if label not in newer.labels), *newer.labels][-_KEPT_LABELS:]
+        self.used_at = max(self.used_at, newer.used_at)
+        for id, count in newer.hits.items():
+            self.hits[id] = self.hits.get(id, 0) + count

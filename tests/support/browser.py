@@ -1,0 +1,155 @@
+"""ComfyUI's real front end in Chromium, driven with the mouse and the keyboard."""
+
+import contextlib
+import os
+import shutil
+
+from playwright.sync_api import expect, sync_playwright
+
+from .workflows import COMPILE
+
+JOB_MS = 300_000
+_FLAGS = (
+    *("--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"),
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",  # the front end would ask other hosts for news
+)
+_SETTINGS = {
+    **{"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "Comfy.Graph.CanvasInfo": False},
+    **{"Comfy.VersionCompatibility.DisableWarnings": True, "Comfy.Notification.ShowVersionUpdates": False},
+    **{"Comfy.RightSidePanel.IsOpen": False, "LiteGraph.Canvas.MaximumFps": 15},
+}
+# From a point on the graph to one on the page.
+_ON_PAGE = """const onPage = (point) => {
+  const [x, y] = app.canvas.ds.convertOffsetToCanvas(point), box = app.canvas.canvas.getBoundingClientRect();
+  return [x + box.left, y + box.top];
+};"""
+expect.set_options(timeout=60_000)
+
+
+def find_chromium():
+    """`CHROMIUM_PATH`, else one on the path. None if there is none."""
+    names = [os.environ.get("CHROMIUM_PATH") or "chromium", "chromium-browser", "google-chrome"]
+    return next(filter(None, map(shutil.which, names)), None)
+
+
+@contextlib.contextmanager
+def chromium():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=find_chromium(), args=_FLAGS)
+
+
+class FrontEnd:
+    def __init__(self, browser, server, *, vue=False, theme="dark"):
+        self.server, self.vue, self.errors = server, vue, []
+        server.request("/settings", {**_SETTINGS, "Comfy.VueNodes.Enabled": vue, "Comfy.ColorPalette": theme})
+        self.page = browser.new_context(viewport={"width": 1500, "height": 900}).new_page()
+        self.page.set_default_timeout(60_000)
+        self.page.on("console", lambda message: message.type in ("error", "warning") and self._heard(message))
+        self.page.on("pageerror", lambda error: self.errors.append(f"{error.message} {error.stack}"))
+        self.page.goto(server.url)
+        self._wait_until_loaded()
+        self.status = self.page.locator(".sc-status:not(.sc-report):visible")
+        self.panel = self.page.locator(".sc-panel")
+
+    def _heard(self, message):
+        self.errors.append(f"{message.text} {message.location.get('url')}")
+
+    def errors_of_the_pack(self):
+        marks = ("shape_cache", "shape-cache", "shapecache", "shape%20cache")
+        return [error for error in self.errors if any(mark in error.lower() for mark in marks)]
+
+    def reload(self):
+        self.page.wait_for_timeout(700)  # the front end keeps its draft half a second after the last change
+        self.page.reload()
+        self._wait_until_loaded()
+
+    def _wait_until_loaded(self):
+        self.page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow")
+        self.page.locator("#splash-loader").wait_for(state="hidden")
+
+    def js(self, body, **values):
+        """Runs a function body, in which `values` are variables and `node(id)` finds a node of the shown graph."""
+        start = f"const {{{', '.join(values)}}} = values, node = (id) => app.canvas.graph.getNodeById(id);"
+        return self.page.evaluate(f"async (values) => {{ {start} {_ON_PAGE} {body} }}", values)
+
+    def load(self, prompt, places):
+        """Opens an API workflow, with its nodes at `places`."""
+        self.js(
+            """await app.loadApiJson(prompt, name);
+            for (const [id, place] of Object.entries(places)) node(id).setPos(...place);
+            Object.assign(app.canvas.ds, {scale: 1, offset: [0, 0]});
+            app.canvas.setDirty(true, true);""",
+            prompt=prompt,
+            places=places,
+            name=f"test {id(self)}",
+        )
+
+    def add_from_search(self, text, place):
+        """Gives the new node's id."""
+        self.page.mouse.dblclick(*place)
+        self.page.get_by_role("combobox").last.fill(text)
+        self.page.get_by_test_id("result-item").filter(has_text="Compile (Shape Cache)").click()
+        expect(self.page.get_by_role("dialog")).to_have_count(0)
+        self.page.mouse.move(*place, steps=3)
+        self.page.mouse.click(*place)  # the node follows the pointer until then
+        self.page.wait_for_function("app.graph.nodes.every((node) => !node.flags.ghost)")
+        return self.js("return String(app.graph.findNodesByType(type)[0].id)", type=COMPILE)
+
+    def wire(self, source, target):
+        """Drags from the first output of one node to the first input of another."""
+        start, end = self.js(
+            "return [onPage(node(source).getOutputPos(0)), onPage(node(target).getInputPos(0))]",
+            source=source,
+            target=target,
+        )
+        self.page.mouse.move(*start)
+        self.page.mouse.down()
+        self.page.mouse.move(*end, steps=6)
+        self.page.mouse.up()
+        self.page.wait_for_function("([s, t]) => app.graph.getNodeById(t).getInputNode(0)?.id == s", arg=[source, target])
+
+    def click_switch(self, id, name):
+        before = self.value(id, name)
+        if self.vue:
+            self.page.locator(f'[data-node-id="{id}"]').get_by_role("switch", name=name, exact=True).click()
+        else:
+            self.page.mouse.click(*self._middle_of(id, name))
+        assert self.value(id, name) is not before
+
+    def type_number(self, id, name, number):
+        if self.vue:
+            row = self.page.locator(f'[data-node-id="{id}"]').get_by_test_id("node-widget").filter(has_text=name)
+            row.locator("input").click(force=True)
+        else:
+            self.page.mouse.click(*self._middle_of(id, name))
+            expect(self.page.locator(".graphdialog input")).to_be_focused()
+        self.page.keyboard.press("Control+a")
+        self.page.keyboard.type(f"{number}\n")
+        assert self.value(id, name) == number
+
+    def _middle_of(self, id, name):
+        return self.js(
+            """const {pos, size, widgets} = node(id);
+            return onPage([pos[0] + size[0] / 2, pos[1] + widgets.find((item) => item.name === name).y + 10]);""",
+            id=id,
+            name=name,
+        )
+
+    def value(self, id, name):
+        return self.js("return node(id).widgets.find((item) => item.name === name).value", id=id, name=name)
+
+    def start(self):
+        """Presses Run, and gives the prompt's id."""
+        with self.page.expect_response(lambda response: response.url.endswith("/prompt")) as answer:
+            self.page.get_by_test_id("queue-button").click()
+        return answer.value.json()["prompt_id"]
+
+    def open_panel(self):
+        if not self.panel.is_visible():
+            self.page.locator(".shape-cache-tab-button").click()
+        expect(self.panel).to_be_visible()
+
+    def expect_status(self, state, title, line):
+        expect(self.status.locator(".sc-line")).to_have_text(line, timeout=JOB_MS)
+        expect(self.status.locator("strong")).to_have_text(title)
+        expect(self.status).to_have_attribute("data-state", state)

@@ -1,0 +1,44 @@
+// The entry point. ComfyUI loads every script in this folder, so the others only export.
+import { app } from "../../scripts/app.js";
+import { foldAdvanced } from "./advanced.js";
+import { el } from "./dom.js";
+import { feed } from "./feed.js";
+import { PARTS } from "./graph.js";
+import { addReport, addStatus, followFeed } from "./node_widgets.js";
+import { PANEL_ID, Panel } from "./panel.js";
+
+app.registerExtension({
+  name: "ShapeCache",
+
+  init() {
+    document.head.append(el("link", { rel: "stylesheet", href: new URL("style.css", import.meta.url).href }));
+  },
+
+  setup() {
+    const panel = new Panel();
+    app.extensionManager.registerSidebarTab({
+      id: PANEL_ID,
+      icon: "pi pi-bolt",
+      title: "Shape Cache",
+      tooltip: "Shape Cache",
+      type: "custom",
+      render: (parent) => panel.mount(parent),
+      destroy: () => panel.unmount(),
+    });
+    feed.start();
+    followFeed();
+  },
+
+  nodeCreated(node) {
+    if (Object.hasOwn(PARTS, node.comfyClass)) {
+      foldAdvanced(node);
+      addStatus(node);
+    } else if (node.comfyClass === "ShapeCacheReport") {
+      addReport(node);
+    }
+  },
+
+  afterConfigureGraph() {
+    feed.refresh();
+  },
+});

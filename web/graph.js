@@ -1,0 +1,63 @@
+// Reads the open workflow, subgraphs included.
+import { app } from "../../scripts/app.js";
+
+/** By node type: the name of its first input, which is also what the server calls that part of a checkpoint. */
+export const PARTS = {
+  ShapeCacheCompile: "model",
+  ShapeCacheCompileVAE: "vae",
+  ShapeCacheCompileControlNet: "control_net",
+};
+const MODEL_FILE = /\.(safetensors|sft|gguf|ckpt|pt|pth|bin)$/i; // nodes/origin.py has the same list
+const LONGEST_CHAIN = 1000; // a workflow in the making may have a loop
+
+/** A place is a node and its `hosts`, the subgraph nodes around it. A subgraph that is used twice gives two. */
+export function* compilePlaces(graph = app.rootGraph, hosts = []) {
+  for (const node of graph?.nodes ?? []) {
+    if (Object.hasOwn(PARTS, node.comfyClass)) yield { node, hosts };
+    else if (node.subgraph && !hosts.includes(node)) yield* compilePlaces(node.subgraph, [...hosts, node]);
+  }
+}
+
+/** The id that the node has in a prompt. */
+export function executionId({ node, hosts }) {
+  return [...hosts, node].map(({ id }) => id).join(":");
+}
+
+/** A widget's value, or that of the subgraph input which stands for it. Undefined if another node supplies it. */
+export function valueOf({ node, hosts }, name) {
+  const link = linkInto(node, node.inputs?.find((input) => input.name === name));
+  if (!link) return node.widgets?.find((widget) => widget.name === name)?.value;
+  const host = link.originIsIoNode && hosts.at(-1);
+  return host ? valueOf({ node: host, hosts: hosts.slice(0, -1) }, host.inputs[link.origin_slot]?.name) : undefined;
+}
+
+/** The name of the file that the place's model comes from, where a plain chain leads to its loader. */
+export function loaderFile(place) {
+  const part = PARTS[place.node.comfyClass];
+  let { node, hosts } = place;
+  const sameKind = () => node.inputs?.find((input) => input.name === part || node.type === "Reroute");
+  let link = linkInto(node, sameKind());
+  for (let step = 0; link && step < LONGEST_CHAIN; step++) {
+    if (link.originIsIoNode) {
+      [node, hosts] = [hosts.at(-1), hosts.slice(0, -1)];
+      link = linkInto(node, node?.inputs[link.origin_slot]);
+      continue;
+    }
+    node = (hosts.at(-1)?.subgraph ?? app.rootGraph).getNodeById(link.origin_id);
+    if (node?.subgraph) {
+      hosts = [...hosts, node];
+      link = node.subgraph.getLink(node.subgraph.outputs[link.origin_slot]?.linkIds[0]);
+    } else if (node && sameKind()) {
+      link = linkInto(node, sameKind());
+    } else {
+      const values = (node?.widgets ?? []).map((widget) => valueOf({ node, hosts }, widget.name));
+      const path = values.find((value) => typeof value === "string" && MODEL_FILE.test(value));
+      return path?.split(/[\\/]/).at(-1) ?? null;
+    }
+  }
+  return null;
+}
+
+function linkInto(node, input) {
+  return input?.link === null || input?.link === undefined ? null : node.graph?.getLink(input.link);
+}

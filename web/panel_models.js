@@ -1,0 +1,96 @@
+// The panel's section on models and their buckets.
+import { el, iconButton } from "./dom.js";
+import { bytes, capital, count, duration, policyWords } from "./words.js";
+
+const OPEN_MODELS = 3;
+const PART_WORDS = { vae: "VAE", control_net: "ControlNet" };
+
+/** `remove(question, route, body)` asks before it calls the route. */
+export function modelsSection(models, store, folds, remove) {
+  const total = models.reduce((sum, model) => sum + model.bytes, 0);
+  return [
+    el("h3", {}, "Models"),
+    models.length
+      ? models.map((model, index) => modelCard(model, index < OPEN_MODELS, folds, remove))
+      : el("p", {}, "Nothing is built yet. A model appears here after its first job through a Compile node."),
+    el("p", { class: "sc-muted sc-small" }, `${bytes(total)} in ${store}`),
+  ];
+}
+
+function modelCard(model, open, folds, remove) {
+  const { model_hash, labels, policies } = model;
+  const name = labels.at(-1) ?? model.architecture ?? "Unknown model";
+  const buckets = policies.flatMap((entry) => entry.buckets);
+  const state = model.frozen ? "frozen" : policies.some((entry) => entry.warm) ? "warm" : "cold";
+  const question = {
+    title: "Remove this model's builds?",
+    message: `This deletes ${count(buckets.length, "bucket")} (${bytes(model.bytes)}) for these files:`,
+    itemList: labels.length ? labels : [name],
+    hint: "The model files stay. The next job builds again.",
+  };
+  const facts = [model.architecture, PART_WORDS[model.part], count(buckets.length, "bucket"), bytes(model.bytes)];
+  return folds.details(
+    `model ${model_hash}`,
+    { open, class: "sc-card sc-model", "data-state": state, "data-model": model_hash },
+    [el("strong", {}, name), el("span", { class: "sc-chip" }, el("span", { class: "sc-dot" }), capital(state))],
+    el(
+      "div",
+      { class: "sc-row" },
+      el(
+        "div",
+        { class: "sc-muted" },
+        el("p", {}, facts.filter(Boolean).join(" · ")),
+        el("p", {}, "Hash ", el("code", {}, model_hash)),
+      ),
+      iconButton("trash", `Remove the builds of ${name}`, () => remove(question, "remove_model", { model_hash })),
+    ),
+    labels.length > 1 && el("p", { class: "sc-muted" }, `Also seen as ${labels.slice(0, -1).join(", ")}`),
+    model.problems.map((problem) => el("p", { class: "sc-problem" }, problem)),
+    speeds(model.speeds),
+    policies.map((entry) => [
+      el("h4", {}, `Built with ${policyWords(entry.policy)}`),
+      entry.buckets.length
+        ? entry.buckets.map((bucket) => bucketRow(bucket, model_hash, remove))
+        : el("p", { class: "sc-muted" }, "Nothing yet. Run a job with freeze off to build."),
+    ]),
+  );
+}
+
+function speeds(measured) {
+  const heading = el("h4", {}, "Speed against eager");
+  const how = "Not measured. It shows once one size has run both eagerly and compiled since ComfyUI started.";
+  if (!measured.length) return [heading, el("p", { class: "sc-muted" }, how)];
+  const side = (name, { seconds, calls }) => `${duration(seconds)} ${name} (median of ${calls})`;
+  const row = ({ size, workload, speed, compiled, eager }) =>
+    el(
+      "div",
+      { class: "sc-item sc-speed" },
+      el("p", {}, el("strong", {}, `${speed.toFixed(2)}x`), ` at ${size}${workload.guidance ? " with guidance" : ""}`),
+      el("p", { class: "sc-muted" }, `A model call took ${side("compiled", compiled)} and ${side("eager", eager)}.`),
+    );
+  return [heading, measured.map(row)];
+}
+
+function bucketRow(bucket, model_hash, remove) {
+  const question = {
+    title: "Remove this bucket?",
+    message: `${bucket.region}: ${bucket.covers}`,
+    hint: "The next job that needs it builds it again, or runs those blocks eagerly if the model is frozen.",
+  };
+  const size = bucket.bytes === null ? "not on disk" : bytes(bucket.bytes);
+  const facts = [count(bucket.hits, "hit"), `built in ${duration(bucket.build_seconds)}`, size];
+  const body = { model_hash, bucket_id: bucket.id };
+  return el(
+    "div",
+    { class: "sc-item sc-row sc-bucket", "data-bucket": bucket.id },
+    el(
+      "div",
+      {},
+      el("p", {}, capital(bucket.covers)),
+      el("p", { class: "sc-muted" }, bucket.region),
+      el("p", { class: "sc-muted", title: "A hit is one call of one block." }, facts.join(" · ")),
+      bucket.unusable && el("p", { class: "sc-problem" }, bucket.unusable),
+    ),
+    iconButton("trash", `Remove the bucket for ${bucket.covers}`, () => remove(question, "remove_bucket", body)),
+  );
+}
