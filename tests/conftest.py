@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from support.packing import registry_archive
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # two workers share the cores, and must not spin on them
 
@@ -11,6 +12,12 @@ def _own_folders(tmp_path_factory):
     """No test sees the user's store or Inductor folder."""
     os.environ["SHAPE_CACHE_DIR"] = str(tmp_path_factory.mktemp("default-store"))
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
+
+
+@pytest.fixture(scope="session")
+def archive(tmp_path_factory):
+    """What `comfy node pack` makes of the working tree."""
+    return registry_archive(tmp_path_factory.mktemp("packed"))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT
+from support import ROOT, packing
 from support.versions import BACKED
 
 import shape_cache
@@ -35,10 +35,7 @@ def command_in(target):
 @pytest.fixture(scope="module")
 def installs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("installs")
-    clone = shutil.copytree(ROOT, folder / "clone", ignore=shutil.ignore_patterns(".*", "__pycache__"))
-    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
-    for step in (["init"], ["add", "."], ["commit", "-m", "test"]):
-        subprocess.run(git + step, cwd=clone, check=True, capture_output=True)
+    clone = packing.clone(folder / "clone")
     subprocess.run([sys.executable, "-m", "build", "--no-isolation"], cwd=clone, check=True, capture_output=True)
     return {
         "wheel": pip_install(next(clone.glob("dist/*.whl")), folder / "wheel"),

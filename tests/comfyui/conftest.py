@@ -1,10 +1,11 @@
+import shutil
 import warnings
 
 import pytest
 from support.comfy_server import Server, write_checkpoints
 from support.hosts import find_comfyui
 from support.versions import BACKED
-from support.workflows import EDITING_TRACE, compile_node, submit_checked, workflow
+from support.workflows import EDITING_TRACE, ONE_SIZE, compile_node, submit_checked, workflow
 
 
 @pytest.fixture(scope="session")
@@ -40,3 +41,34 @@ def cold_jobs(server):
 @pytest.fixture
 def warm(server, cold_jobs):
     return server
+
+
+@pytest.fixture(scope="session")
+def packed(install, archive):
+    """A server with the registry's archive, in a folder that is no Python name. Its tests may empty its store."""
+    with install(pack_name="ComfyUI Shape-Cache v0.1", archive=archive).running() as running:
+        yield running
+
+
+@pytest.fixture
+def emptied(packed):
+    for model in packed.request("/shape_cache/models")["models"]:
+        packed.request("/shape_cache/remove_model", {"model_hash": model["model_hash"]})
+    shutil.rmtree(packed.store, ignore_errors=True)
+    return packed
+
+
+@pytest.fixture(scope="session")
+def _stock(tmp_path_factory):
+    return tmp_path_factory.mktemp("stock") / "store"
+
+
+@pytest.fixture
+def stocked(emptied, _stock):
+    """As after a restart: on disk only, Wan's one bucket for `ONE_SIZE` with `dynamic` off, which has had one job."""
+    if not _stock.exists():
+        assert submit_checked(emptied, workflow("wan", compile_node(dynamic=False), **ONE_SIZE)).builds == 1
+        shutil.copytree(emptied.store, _stock)
+        emptied.request("/shape_cache/remove_model", {"model_hash": next(_stock.iterdir()).name})
+    shutil.copytree(_stock, emptied.store, dirs_exist_ok=True)
+    return emptied

@@ -34,6 +34,13 @@ def test_one_warm_up_job_covers_all_later_ones(server, family):
         m for m in server.request("/shape_cache/status")["models"] if m["model_hash"] == first.run["model_hash"]
     )
     assert first.run["compiled_calls"] == 2 * sum(region["blocks"] for region in model["regions"])
+    scale, frames = {"Flux.2": (16, ""), "LTXV": (32, ", 9 frames")}.get(family, (8, ""))
+    frames = ", 5 frames" if family in ("Wan", "HunyuanVideo") else frames
+    assert first.run["sizes"] == [f"{16 * scale}x{16 * scale}{frames}"]
+    size = "any size and frame count" if frames else "any size"
+    batches = ("batch 1", "batch 2 or more") if BACKED else ("any batch",)
+    covers = {bucket["covers"] for bucket in server.buckets(first.run["model_hash"])}
+    assert {f"{size}, {batch}" for batch in batches} <= covers, covers
     if family == "SD1.5":  # more widths of one class than `max_graphs`, which counts for each width
         assert sum(region["name"].startswith("ResBlock") for region in model["regions"]) > 8
 

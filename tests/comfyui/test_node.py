@@ -1,11 +1,14 @@
 """The node's interface, its report, and what it leaves behind."""
 
+import dataclasses
 import json
 import urllib.error
 
 import pytest
 import torch
 from support.workflows import COMPILE, COMPILE_CONTROLNET, COMPILE_VAE, bypassed, compile_node, submit_checked, workflow
+
+from shape_cache.settings import Settings
 
 pytestmark = pytest.mark.comfyui
 
@@ -40,6 +43,9 @@ def test_the_inputs_their_order_and_their_defaults(server, id, title, link, kind
         ("verify", True),
     ]
     assert all(options["tooltip"] for _, options in (required | optional).values())
+    assert [options.get("display_name") for _, options in required.values()][1:] == [
+        *("any size (dynamic)", "any batch (unbacked)", "tie equal sizes (duck shape)", "freeze after warm-up")
+    ]
     assert all(options["advanced"] for _, options in optional.values())
 
 
@@ -69,11 +75,15 @@ def test_a_linked_setting_out_of_range_stops_the_node_with_its_name_and_limits(s
 def test_the_status_route_and_one_log_line_for_a_run(warm):
     lines = warm.log.count("Shape Cache: ")
     job = submit_checked(warm, workflow("flux", compile_node(), hires=1.5))
+    measured = {name: job.run[name] for name in ("model_hash", "started_at", "wait_seconds", "compiled_seconds")}
     assert job.run == {
-        **{"prompt_id": job.id, "node_id": "model0", "model_hash": job.run["model_hash"], "state": "finished"},
+        **{"prompt_id": job.id, "node_id": "model0", "workflow_id": None, "state": "finished", **measured},
+        **{"architecture": "Flux", "label": "flux.safetensors", "settings": dataclasses.asdict(Settings())},
         **{"frozen": False, "built": 0, "restored": 0, "compiled_calls": 48, "eager_calls": 0},
-        **{"wait_seconds": job.run["wait_seconds"], "reasons": []},
+        **{"mixed_seconds": 0, "eager_seconds": 0, "activity": None, "sizes": ["256x256", "384x384"]},
+        **{"summary": "compiled, with no build", "reasons": [], "misses": []},
     }
+    assert 0 < job.run["compiled_seconds"] <= job.seconds
     assert warm.log.count("Shape Cache: ") == lines + 1
     assert f"Flux (node model0, {job.run['model_hash'][:8]}): 48 calls compiled, 0 eager;" in warm.log
     status = warm.request("/api/shape_cache/status")
@@ -82,6 +92,11 @@ def test_the_status_route_and_one_log_line_for_a_run(warm):
     assert "flux.safetensors" in model["labels"]
     for bucket in model["buckets"]:
         assert (warm.store / model["model_hash"] / f"{bucket['id']}.safetensors").is_file()
+
+
+def test_a_node_does_not_get_the_id_of_an_equal_one_from_comfyuis_cache(warm):
+    jobs = [warm.submit(workflow("wan", compile_node(), size=(64, 64), prefix=prefix)) for prefix in ("a", "b", "a")]
+    assert [job.run["node_id"] for job in jobs] == ["amodel0", "bmodel0", "amodel0"]
 
 
 def test_bypassing_the_node_leaves_no_trace(warm):

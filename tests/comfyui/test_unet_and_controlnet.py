@@ -79,6 +79,7 @@ def test_two_chained_controlnets_share_buckets_for_all_sizes_and_both_apply(serv
     two = submit_checked(server, controlled(family, [CONTROL], [frozen], strength=0.7))
     assert relative_error(two.latents["save"], one.latents["save"]) > 1e-2
     other = submit_checked(server, controlled(family, [CONTROL], [frozen], size=(112, 80), batch=2, cfg=3.0, tokens=9))
+    assert [run["sizes"] for run in other.runs] == [["112x80, batch 4"]] * 2  # guidance included
     for job in (two, other):
         assert job.builds == 0
         assert sorted(

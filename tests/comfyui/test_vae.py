@@ -17,6 +17,7 @@ def cold(server):
 def test_one_decode_and_one_encode_cover_all_sizes_batches_and_tilings(server, cold):
     assert [(job.builds, job.run["compiled_calls"], job.run["eager_calls"]) for job in cold] == [(3, 14, 0), (1, 10, 0)]
     assert len(list((server.store / cold[0].run["model_hash"]).glob("*.safetensors"))) == 4
+    assert [job.run["sizes"] for job in cold] == [["64x64 (decode)"], ["64x64 (encode)"]]
     frozen = compile_node(COMPILE_VAE, freeze_after_warmup=True)
     for encode in (False, True):
         for edit in ({"size": (104, 72)}, {"batch": batch_like_1(2)}, {"size": (128, 96), "tiled": True}):
@@ -32,6 +33,10 @@ def test_a_video_vae_has_its_norms_compiled_for_all_frame_counts(server):
     edits = [{"frames": 1}, {"frames": 5, "size": (72, 40)}, {"frames": 2, "size": (128, 96), "tiled": True}]
     later = [job(encode=encode, **edit) for edit in edits for encode in (False, True)]
     assert [(job.builds, job.compiled) for job in later] == [(0, True)] * 6
+    assert [job.run["sizes"] for job in later[2:]] == [
+        *(["72x40, 17 frames (decode)"], ["72x40, 17 frames (encode)"]),
+        *(["128x96, 5 frames (tiled decode)"], ["128x96, 5 frames (tiled encode)"]),
+    ]
 
 
 def test_a_vae_that_is_no_vae_is_refused_by_name(server):

@@ -14,6 +14,7 @@ def test_one_build_covers_all_sizes_and_batches(store, dtype, bound):
     shapes = ((1, 64), (batch_like_1(2), 100), (batch_like_1(3), 7))
     jobs = [toy.call(*toy_inputs(*shape, device="cuda", dtype=dtype), bound=bound) for shape in shapes]
     assert [(job.builds, job.compiled, job.reasons) for job in jobs] == [(1, True, ""), (0, True, ""), (0, True, "")]
+    assert all(job.run["compiled_seconds"] > 0 for job in jobs[1:])  # from events in the stream
 
 
 @pytest.mark.parametrize("mode", ["default", "max-autotune"])

@@ -37,6 +37,13 @@ def test_a_graph_over_the_limit_is_reported_where_it_diverges(store):
         "reached max_graphs (1), and the token count of x is 12; this bucket was built for 10 or less" in over.reasons
     )
     assert divergence in over.reasons
+    (miss,) = over.run["misses"]
+    assert (miss["outcome"], miss["calls"], miss["advice"]) == ("eager", 2, "Raise max_graphs, or remove a bucket.")
+    known, own = miss["tree"]["branches"]
+    assert (miss["tree"]["leaves"], miss["tree"]["operations"] > 0) == ([], True)
+    assert (known["first"], own["first"]) == (f"cos ({line_of('cos')})", f"sin ({line_of('sin')})")
+    assert [leaf["bucket_id"] for leaf in (*known["leaves"], *own["leaves"])] == [next(iter(files)).stem, None]
+    assert known["leaves"][0]["covers"].startswith("sizes with 2 to 10 tokens, ")
     again = toy(tokens=14)
     assert (again.traces, again.eager) == (0, True)
     assert divergence in again.reasons
@@ -47,6 +54,7 @@ def test_a_graph_over_the_limit_is_reported_where_it_diverges(store):
     assert rebuilt.builds == 1
     assert rebuilt.reasons.startswith("Branching was built again: the token count of x is 12")
     assert divergence in rebuilt.reasons
+    assert [(miss["outcome"], len(miss["tree"]["branches"])) for miss in rebuilt.run["misses"]] == [("built", 2)]
     lowered = Compiled(store, Toy(Branching), max_graphs=1)
     assert [(job.builds, job.compiled) for job in (lowered(tokens=6), lowered(tokens=12))] == [(0, True)] * 2
 

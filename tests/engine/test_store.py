@@ -2,7 +2,7 @@ import json
 import re
 
 import pytest
-import safetensors
+import safetensors.numpy
 from support import ROOT
 from support.toys import Block, Compiled, Toy, in_new_process
 from support.versions import batch_like_1
@@ -45,6 +45,7 @@ DAMAGE = {
     "emptied": lambda data: b"",
     "cut short": lambda data: data[: len(data) // 2],
     "header flipped": lambda data: flipped(data, data.index(b"Block")),
+    "description flipped": lambda data: flipped(data, data.index(b"built_for")),
     "kernel flipped": lambda data: flipped(data, len(data) // 2),
 }
 
@@ -103,6 +104,19 @@ def test_a_newer_format_is_reported_and_left_alone(warm_store, monkeypatch):
     assert job.builds == 1
     assert "has format 2, and this release reads format 1" in job.reasons
     assert path.with_stem("0" * 16).read_bytes() == newer
+
+
+def test_a_bucket_without_a_description_is_restored_and_the_header_keeps_its_first_fields(warm_store):
+    path = bucket_path(warm_store)
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata, names = file.metadata(), file.keys()
+        tensors = {name: file.get_tensor(name) for name in names}
+    first_fields = ["key", "region_name", "graph", "coverage", "steps", "build_seconds", "backed_because"]
+    assert list(json.loads(metadata["header"])) == first_fields  # a reader from before `about` refuses any other
+    path.write_bytes(safetensors.numpy.save(tensors, {k: v for k, v in metadata.items() if not k.startswith("about")}))
+    (path.parent / "model.json").unlink()
+    job = Compiled(warm_store, **NEVER_BUILD)()
+    assert (job.run["restored"], job.compiled) == (1, True)
 
 
 def test_a_write_that_fails_leaves_the_old_file_and_no_other(warm_store, monkeypatch):

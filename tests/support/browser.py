@@ -8,7 +8,6 @@ from playwright.sync_api import expect, sync_playwright
 
 from .workflows import COMPILE
 
-JOB_MS = 300_000
 _FLAGS = (
     *("--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"),
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",  # the front end would ask other hosts for news
@@ -23,7 +22,8 @@ _ON_PAGE = """const onPage = (point) => {
   const [x, y] = app.canvas.ds.convertOffsetToCanvas(point), box = app.canvas.canvas.getBoundingClientRect();
   return [x + box.left, y + box.top];
 };"""
-expect.set_options(timeout=60_000)
+_PATIENCE_MS = 40_000
+expect.set_options(timeout=_PATIENCE_MS)
 
 
 def find_chromium():
@@ -43,7 +43,7 @@ class FrontEnd:
         self.server, self.vue, self.errors = server, vue, []
         server.request("/settings", {**_SETTINGS, "Comfy.VueNodes.Enabled": vue, "Comfy.ColorPalette": theme})
         self.page = browser.new_context(viewport={"width": 1500, "height": 900}).new_page()
-        self.page.set_default_timeout(60_000)
+        self.page.set_default_timeout(_PATIENCE_MS)
         self.page.on("console", lambda message: message.type in ("error", "warning") and self._heard(message))
         self.page.on("pageerror", lambda error: self.errors.append(f"{error.message} {error.stack}"))
         self.page.goto(server.url)
@@ -72,7 +72,7 @@ class FrontEnd:
         start = f"const {{{', '.join(values)}}} = values, node = (id) => app.canvas.graph.getNodeById(id);"
         return self.page.evaluate(f"async (values) => {{ {start} {_ON_PAGE} {body} }}", values)
 
-    def load(self, prompt, places):
+    def load(self, prompt, places, name="lighthouse"):
         """Opens an API workflow, with its nodes at `places`."""
         self.js(
             """await app.loadApiJson(prompt, name);
@@ -81,7 +81,7 @@ class FrontEnd:
             app.canvas.setDirty(true, true);""",
             prompt=prompt,
             places=places,
-            name=f"test {id(self)}",
+            name=name,
         )
 
     def add_from_search(self, text, place):
@@ -106,7 +106,9 @@ class FrontEnd:
         self.page.mouse.down()
         self.page.mouse.move(*end, steps=6)
         self.page.mouse.up()
-        self.page.wait_for_function("([s, t]) => app.graph.getNodeById(t).getInputNode(0)?.id == s", arg=[source, target])
+        self.page.wait_for_function(
+            "([s, t]) => app.graph.getNodeById(t).getInputNode(0)?.id == s", arg=[source, target]
+        )
 
     def click_switch(self, id, name):
         before = self.value(id, name)
@@ -144,12 +146,27 @@ class FrontEnd:
             self.page.get_by_test_id("queue-button").click()
         return answer.value.json()["prompt_id"]
 
+    def run(self):
+        """Presses Run, and gives the prompt's id once it has succeeded."""
+        id = self.start()
+        assert self.server.history(id)["status"]["completed"]
+        return id
+
+    def command(self, name):
+        """Starts it, and does not wait for the dialog that it may open."""
+        self.js("app.extensionManager.command.execute(name)", name=name)
+
+    def as_json(self):
+        """The workflow as it would be saved, and as it would be queued."""
+        both = self.js("return JSON.parse(JSON.stringify(await app.graphToPrompt()))")
+        return both["workflow"], both["output"]
+
     def open_panel(self):
         if not self.panel.is_visible():
             self.page.locator(".shape-cache-tab-button").click()
         expect(self.panel).to_be_visible()
 
     def expect_status(self, state, title, line):
-        expect(self.status.locator(".sc-line")).to_have_text(line, timeout=JOB_MS)
+        expect(self.status.locator(".sc-line")).to_have_text(line)
         expect(self.status.locator("strong")).to_have_text(title)
         expect(self.status).to_have_attribute("data-state", state)

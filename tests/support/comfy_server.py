@@ -71,7 +71,7 @@ class Server:
         with open(self._log, "wb") as log:
             self._process = subprocess.Popen(command, cwd=self.comfyui, env=environment, stdout=log, stderr=log)
         try:
-            self._wait_for(self._is_up)
+            self.wait_for(self._is_up)
             yield self
         finally:
             self._process.kill()  # no orderly shutdown: nothing may depend on one
@@ -102,10 +102,22 @@ class Server:
             return error.code, json.load(error)["error"] if is_json else None
         raise AssertionError(f"{route} was not refused")
 
+    def queue(self, workflow):
+        return self.request("/prompt", {"prompt": workflow})["prompt_id"]
+
+    def history(self, id):
+        """Waits until the prompt has ended."""
+        return self.wait_for(lambda: self.request(f"/history/{id}").get(id))
+
+    def buckets(self, model_hash):
+        """As the panel lists them."""
+        (model,) = (item for item in self.request("/shape_cache/models")["models"] if item["model_hash"] == model_hash)
+        return [bucket for entry in model["policies"] for bucket in entry["buckets"]]
+
     def submit(self, workflow):
         before = self.request("/probe/counts")
-        id = self.request("/prompt", {"prompt": workflow})["prompt_id"]
-        history = self._wait_for(lambda: self.request(f"/history/{id}").get(id))
+        id = self.queue(workflow)
+        history = self.history(id)
         messages = dict(history["status"]["messages"])
         times = [message["timestamp"] for message in messages.values()]
         return Job(
@@ -123,8 +135,8 @@ class Server:
 
     def submit_all(self, workflows):
         """Queues them at once, and waits until all have succeeded."""
-        ids = [self.request("/prompt", {"prompt": workflow})["prompt_id"] for workflow in workflows]
-        self._wait_for(lambda: self.request(f"/history/{ids[-1]}"))
+        ids = list(map(self.queue, workflows))
+        self.history(ids[-1])
         history = self.request("/history")
         assert all(history[id]["status"]["completed"] for id in ids)
 
@@ -141,7 +153,7 @@ class Server:
         with contextlib.suppress(urllib.error.URLError, ConnectionError):
             return self.request("/system_stats")
 
-    def _wait_for(self, condition):
+    def wait_for(self, condition):
         deadline = time.monotonic() + _TIMEOUT
         while not (result := condition()):
             if self._process.poll() is not None or time.monotonic() > deadline:

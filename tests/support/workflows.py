@@ -20,6 +20,7 @@ EDITING_TRACE = [
     {"size": (128, 128)},
     {"size": (256, 256)},
 ]
+ONE_SIZE = {"size": (128, 128), "frames": 1, "tokens": 8, "steps": 4}
 seeds = itertools.count()
 
 

@@ -4,7 +4,9 @@ import contextlib
 import copy
 import itertools
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -161,6 +163,18 @@ class RecordedAllocations(Node):
         assert steps[0]
         assert steps == [steps[0]] * len(steps)
         assert all(count - before[name] == sum(part[name] for part in hidden) for name, count in counts().items())
+
+
+class Hold(Node):
+    """Keeps the job under way until the file `until` exists."""
+
+    RETURN_TYPES = ("LATENT",)
+
+    def run(self, samples, until=""):
+        deadline = time.monotonic() + 120
+        while not Path(until).exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return (samples,)
 
 
 class Fail(Node):

@@ -99,7 +99,7 @@ class SmallVAE(Node):
 
     RETURN_TYPES = ("VAE",)
 
-    def run(self, kind="", width=32):
+    def run(self, kind="", width=32, channels=4):
         from comfy import sd
         from comfy.ldm.models.autoencoder import AutoencoderKL
         from comfy.ldm.wan.vae import WanVAE
@@ -109,9 +109,16 @@ class SmallVAE(Node):
         if kind == "video":
             model = WanVAE(dim=width, z_dim=16, temperal_downsample=[False, True, True])
             return (sd.VAE(randomise(model).state_dict()),)
-        halves = {"double_z": True, "z_channels": 4, "resolution": 256, "in_channels": 3, "out_ch": 3, "ch": width}
+        halves = {
+            "double_z": True,
+            "z_channels": channels,
+            "resolution": 256,
+            "in_channels": 3,
+            "out_ch": 3,
+            "ch": width,
+        }
         halves |= {"ch_mult": [1, 2, 4, 4] if width > 64 else [1, 1, 2, 2], "num_res_blocks": 2, "attn_resolutions": []}
-        parameters = {"ddconfig": halves, "embed_dim": 4}
+        parameters = {"ddconfig": halves, "embed_dim": channels}
         return (sd.VAE(randomise(AutoencoderKL(**parameters)).state_dict(), config={"params": parameters}),)
 
 
