@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from http import HTTPStatus
 
 from aiohttp import web
 from comfy import model_management
@@ -11,19 +12,19 @@ from comfy import model_management
 from ..shape_cache.doctor import examine
 from ..shape_cache.report import KEPT_RUNS
 from .jobs import Busy
-from .request_checks import digests_in, prompt_id_in, query_of, refusal, whole_number
+from .request_checks import Refusal, answering_refusals, digests_in, prompt_id_in, query_of, whole_number
 from .state import jobs, models, node_log, report
 
 
 def add_routes(routes: web.RouteTableDef) -> None:
-    routes.get("/shape_cache/status")(_status)
-    routes.get("/shape_cache/models")(_models)
-    routes.get("/shape_cache/runs")(_runs)
-    routes.get("/shape_cache/runs/{prompt_id}")(_runs_of_prompt)
-    routes.get("/shape_cache/nodes")(_nodes)
-    routes.get("/shape_cache/doctor")(_doctor)
-    routes.post("/shape_cache/remove_bucket")(_remove_bucket)
-    routes.post("/shape_cache/remove_model")(_remove_model)
+    routes.get("/shape_cache/status")(answering_refusals(_status))
+    routes.get("/shape_cache/models")(answering_refusals(_models))
+    routes.get("/shape_cache/runs")(answering_refusals(_runs))
+    routes.get("/shape_cache/runs/{prompt_id}")(answering_refusals(_runs_of_prompt))
+    routes.get("/shape_cache/nodes")(answering_refusals(_nodes))
+    routes.get("/shape_cache/doctor")(answering_refusals(_doctor))
+    routes.post("/shape_cache/remove_bucket")(answering_refusals(_remove_bucket))
+    routes.post("/shape_cache/remove_model")(answering_refusals(_remove_model))
 
 
 async def _status(request: web.Request) -> web.Response:
@@ -47,8 +48,8 @@ async def _runs_of_prompt(request: web.Request) -> web.Response:
     id = prompt_id_in(request)
     if runs := [run.to_json() for run in report.runs() if run.prompt_id == id]:
         return web.json_response({"runs": runs})
-    raise refusal(
-        web.HTTPNotFound,
+    raise Refusal(
+        HTTPStatus.NOT_FOUND,
         f"There is no run of prompt {id}. It has not reached a Compile node, ComfyUI served it from its cache, "
         f"or it is older than the last {KEPT_RUNS} runs of this process.",
     )
@@ -89,8 +90,8 @@ async def _remove(model: str, name: str, remove: Callable[[], bool]) -> None:
     try:
         found = await asyncio.to_thread(while_idle)
     except Busy:
-        raise refusal(web.HTTPConflict, "The running job uses this model. Try again when it has ended.") from None
+        raise Refusal(HTTPStatus.CONFLICT, "The running job uses this model. Try again when it has ended.") from None
     except OSError as error:
-        raise refusal(web.HTTPConflict, f"The store refused to remove {name}: {error.strerror or error}.") from None
+        raise Refusal(HTTPStatus.CONFLICT, f"The store refused to remove {name}: {error.strerror or error}.") from None
     if not found:
-        raise refusal(web.HTTPNotFound, f"There is no {name}.")
+        raise Refusal(HTTPStatus.NOT_FOUND, f"There is no {name}.")

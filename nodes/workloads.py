@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch import Tensor
@@ -10,17 +10,21 @@ from torch import Tensor
 from ..shape_cache.workload import Workload
 from . import attention, attention_patches
 
+_LARGEST_SCALE = 64  # pixels for each latent step; a VAE with more is one for sound
+
 
 def of_denoiser(latent_format: Any, x: Any, context: Any, options: Any, shapes: Any = None) -> Workload | None:
     """None where the latent is no picture or video. `shapes` are those of the parts that `x` packs, video first."""
-    if not isinstance(x, Tensor):
+    family = type(latent_format).__name__
+    if not isinstance(x, Tensor) or "Audio" in family or getattr(latent_format, "latent_dimensions", 2) == 1:
         return None
     shape = shapes[0] if shapes and len(shapes) > 1 else x.shape
     sides = (options or {}).get("cond_or_uncond") or [0]
+    step = getattr(latent_format, "temporal_downscale_ratio", 1)
     return _of_latent(
         shape,
         getattr(latent_format, "spacial_downscale_ratio", 8),
-        getattr(latent_format, "temporal_downscale_ratio", 1),
+        _minimax_frames if family.startswith("MiniMaxH3") else lambda count: (count - 1) * step + 1,
         batch=max(x.shape[0] // len(sides), 1),
         guidance=len(set(sides)) > 1,
         prompt_tokens=context.shape[1] if isinstance(context, Tensor) and context.ndim == 3 else None,
@@ -29,23 +33,29 @@ def of_denoiser(latent_format: Any, x: Any, context: Any, options: Any, shapes: 
 
 def of_vae(vae: Any, method: str, data: Any) -> Workload | None:
     latent_axes = getattr(vae, "latent_dim", 2)
-    if not isinstance(data, Tensor) or data.ndim < 4 or latent_axes == 1:
+    scale = vae.spacial_compression_decode()
+    if not isinstance(data, Tensor) or data.ndim < 4 or latent_axes == 1 or scale > _LARGEST_SCALE:
         return None
     action = " ".join(reversed(method.split("_")))
     if method.startswith("decode"):
-        scales = vae.spacial_compression_decode(), vae.temporal_compression_decode() or 1
-        return _of_latent(data.shape, *scales, batch=data.shape[0], action=action)
+        frames_of = vae.upscale_ratio[0] if vae.temporal_compression_decode() else int
+        return _of_latent(data.shape, scale, frames_of, batch=data.shape[0], action=action)
     *count, height, width, _ = data.shape  # ComfyUI's pictures; a video is a batch of them
     is_video = latent_axes == 3 and not getattr(vae, "not_video", False)
     frames, batch = (count[-1], 1) if is_video else (1, count[-1])
     return Workload(width, height, frames, batch, action=action)
 
 
-def _of_latent(shape: Any, scale: Any, frame_scale: int, **more: Any) -> Workload | None:
+def _of_latent(shape: Any, scale: Any, frames_of: Callable[[int], int], **more: Any) -> Workload | None:
     if len(shape) not in (4, 5) or not isinstance(scale, int):
         return None
-    frames = (shape[2] - 1) * frame_scale + 1 if len(shape) == 5 else 1
+    frames = frames_of(shape[2]) if len(shape) == 5 else 1
     return Workload(shape[-1] * scale, shape[-2] * scale, frames, **more)
+
+
+def _minimax_frames(count: int) -> int:
+    """Its latent format does not say that the first 2 latent frames give 5, and each further 5 give 17."""
+    return max(5 + 17 * ((count - 2) // 5), 1)
 
 
 def setup(patcher: Any, arguments: Any, options: Any = None) -> Hashable:

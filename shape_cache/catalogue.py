@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -41,7 +42,8 @@ class Catalogue:
             found |= cache.forget(id)
         notes = self._store.read_notes(model_hash)
         if notes.hits.pop(id, None):
-            self._store.write_notes(model_hash, notes)
+            with contextlib.suppress(OSError):
+                self._store.write_notes(model_hash, notes)
         return found
 
     def _caches_of(self, model_hash: str) -> list[ModelCache]:
@@ -66,11 +68,13 @@ class Catalogue:
                 | {"hits": notes.hits.get(header.id, 0), "bytes": listing.sizes.get(header.id)}
                 for header in members
             ]
-            usable = next((header for header in members if not obstacles[header.id]), None)
+            usable = [header for header in members if not obstacles[header.id]]
+            built = {header.key["region"] for header in usable}
             policies[policy] = {
                 "policy": asdict(policy),
-                "warm": usable is not None,
-                "runs": self._store.read_runs(model_hash, digest(install_of(usable.key))) if usable else 0,
+                "warm": bool(usable),
+                "unbuilt_regions": max(notes.regions.get(policy.scope, 0) - len(built), 0),
+                "runs": self._store.read_runs(model_hash, digest(install_of(usable[0].key))) if usable else 0,
                 "buckets": sorted(buckets, key=lambda bucket: (bucket["covers"], bucket["region"])),
             }
         frozen = None
@@ -95,7 +99,9 @@ class Catalogue:
         if reason := next(filter(None, (cache.unusable.get(header.id) for cache in caches)), None):
             return reason
         machines = [*self._machines, *(ambient.machine() for cache in caches for ambient in cache.ambients())]
-        keys = [machine | cache.code_key() for machine in machines for cache in caches[-1:]] or machines
+        scope = Policy.of_key(header.key).scope  # it decides which code is the blocks'
+        alike = [cache for cache in caches if cache.policy.scope == scope]
+        keys = [machine | cache.code_key() for machine in machines for cache in alike[-1:]] or machines
         changes = (key_changes({name: header.key[name] for name in key if name in header.key}, key) for key in keys)
         nearest: list[str] = min(changes, key=len, default=[])
         return f"It was built for another setup: {', and '.join(nearest)}." if nearest else None

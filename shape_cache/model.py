@@ -73,7 +73,8 @@ class ModelCache:
 
     def unsaved_notes(self) -> Notes:
         hits = {bucket.header.id: bucket.hits - bucket.saved_hits for bucket in self.live_buckets()}
-        return Notes(self.plan.model_name, self.part, sorted(self.labels.copy()), self.used_at, hits)
+        regions = {self.policy.scope: len({id for id, _ in list(self._regions)})}
+        return Notes(self.plan.model_name, self.part, sorted(self.labels.copy()), self.used_at, hits, regions)
 
     def save_notes(self) -> None:
         if buckets := self.live_buckets():

@@ -15,6 +15,7 @@ class Notes:
     labels: list[str] = field(default_factory=list)  # file names, the latest last
     used_at: float = 0.0
     hits: dict[str, int] = field(default_factory=dict)  # by bucket id
+    regions: dict[str, int] = field(default_factory=dict)  # by scope: how many its jobs have called
 
     @classmethod
     def from_json(cls, data: Any) -> Notes:
@@ -24,7 +25,10 @@ class Notes:
             if isinstance(data, dict) and type(data.get(name)) is type(empty):
                 setattr(notes, name, data[name])
         notes.labels = [label for label in notes.labels if isinstance(label, str)]
-        notes.hits = {id: count for id, count in notes.hits.items() if type(count) is int and count >= 0}
+        notes.hits, notes.regions = (
+            {name: count for name, count in counts.items() if type(count) is int and count >= 0}
+            for counts in (notes.hits, notes.regions)
+        )
         notes.used_at = notes.used_at if 0 <= notes.used_at < 2**40 else 0.0
         return notes
 
@@ -32,5 +36,7 @@ class Notes:
         self.architecture, self.part = newer.architecture, newer.part
         self.labels = [*(label for label in self.labels if label not in newer.labels), *newer.labels][-_KEPT_LABELS:]
         self.used_at = max(self.used_at, newer.used_at)
+        for scope, count in newer.regions.items():
+            self.regions[scope] = max(self.regions.get(scope, 0), count)
         for id, count in newer.hits.items():
             self.hits[id] = self.hits.get(id, 0) + count

@@ -4,7 +4,7 @@ import { foldAdvanced } from "./advanced.js";
 import { el } from "./dom.js";
 import { feed } from "./feed.js";
 import { PARTS } from "./graph.js";
-import { addReport, addStatus, followFeed } from "./node_widgets.js";
+import { addReport, addStatus, followFeed, refillReports } from "./node_widgets.js";
 import { PANEL_ID, Panel } from "./panel.js";
 
 app.registerExtension({
@@ -37,6 +37,8 @@ app.registerExtension({
       addReport(node);
     }
   },
+
+  onNodeOutputsUpdated: refillReports,
 
   afterConfigureGraph() {
     feed.refresh();

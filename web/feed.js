@@ -1,12 +1,13 @@
 // What the server knows, kept fresh for the nodes and the panel.
 //
 // It asks and is not told: a cached node sends no event, and a page that was just loaded has missed them all. It asks
-// only while something shows the answer, and repeatedly only while ComfyUI has a job.
+// only while something shows the answer, and repeatedly only while ComfyUI has a job or does not answer.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { call } from "./server.js";
 
 const POLL_MS = 500;
+const RETRY_MS = 5000;
 
 class Feed {
   /** Null until the first answer. `version` rises whenever the models were fetched anew. */
@@ -52,7 +53,7 @@ class Feed {
       this.error = error.message;
     }
     this.#asking = false;
-    if (this.#stale || (this.data?.busy && !this.error)) this.#schedule(POLL_MS);
+    if (this.#stale || this.error || this.data.busy) this.#schedule(this.error && !this.#stale ? RETRY_MS : POLL_MS);
     for (const listener of this.#listeners) listener.update();
   }
 

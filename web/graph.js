@@ -8,6 +8,7 @@ export const PARTS = {
   ShapeCacheCompileControlNet: "control_net",
 };
 const MODEL_FILE = /\.(safetensors|sft|gguf|ckpt|pt|pth|bin)$/i; // nodes/origin.py has the same list
+const BYPASS = 4; // a node's mode
 const LONGEST_CHAIN = 1000; // a workflow in the making may have a loop
 
 /** A place is a node and its `hosts`, the subgraph nodes around it. A subgraph that is used twice gives two. */
@@ -23,12 +24,23 @@ export function executionId({ node, hosts }) {
   return [...hosts, node].map(({ id }) => id).join(":");
 }
 
-/** A widget's value, or that of the subgraph input which stands for it. Undefined if another node supplies it. */
+/** A widget's value, or that of the subgraph input which stands for it. Undefined if another node computes it. */
 export function valueOf({ node, hosts }, name) {
   const link = linkInto(node, node.inputs?.find((input) => input.name === name));
   if (!link) return node.widgets?.find((widget) => widget.name === name)?.value;
+  const source = !link.originIsIoNode && node.graph.getNodeById(link.origin_id);
+  if (source?.type.startsWith("Primitive") && !linkInto(source, source.inputs?.[0])) return source.widgets?.[0]?.value;
   const host = link.originIsIoNode && hosts.at(-1);
   return host ? valueOf({ node: host, hosts: hosts.slice(0, -1) }, host.inputs[link.origin_slot]?.name) : undefined;
+}
+
+export function hasSource({ node }) {
+  return Boolean(linkInto(node, node.inputs?.find((input) => input.name === PARTS[node.comfyClass])));
+}
+
+/** Whether the node, or a subgraph around it, is muted or bypassed. */
+export function isOff({ node, hosts }) {
+  return [node, ...hosts].some(({ mode }) => mode === LiteGraph.NEVER || mode === BYPASS);
 }
 
 /** The name of the file that the place's model comes from, where a plain chain leads to its loader. */

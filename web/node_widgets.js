@@ -3,13 +3,14 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { el, fill, iconButton, progressBar } from "./dom.js";
 import { feed } from "./feed.js";
-import { PARTS, compilePlaces, executionId, loaderFile, valueOf } from "./graph.js";
+import { PARTS, compilePlaces, executionId, hasSource, isOff, loaderFile, valueOf } from "./graph.js";
 import { PANEL_ID } from "./panel.js";
 import { nodeStatus } from "./status.js";
 
 const HEIGHT = 80;
 const WIDTH = 300;
 const views = new WeakMap();
+const reports = new WeakMap();
 
 export function addStatus(node) {
   const view = { title: el("strong"), line: el("div", { class: "sc-line" }), progress: el("div") };
@@ -23,18 +24,31 @@ export function addStatus(node) {
   views.set(node, view);
   addBox(node, "shape_cache_status", view.box);
   after(node, "onAdded", () => feed.refresh());
-  after(node, "onWidgetChanged", () => queueMicrotask(showAll));
+  for (const hook of ["onWidgetChanged", "onConnectionsChange"]) after(node, hook, () => setTimeout(showAll));
 }
 
 export function addReport(node) {
   const box = el("div", { class: "sc sc-status sc-report" }, "After a job, this says how it ran.");
   addBox(node, "shape_cache_report", box);
+  reports.set(node, box);
   after(node, "onExecuted", (output) => fill(box, output?.text));
+}
+
+/** After a change of tab the nodes are new, and the front end hands over their outputs without `onExecuted`. */
+export function refillReports(outputs) {
+  for (const graph of [app.rootGraph, ...app.rootGraph.subgraphs.values()]) {
+    for (const node of graph.nodes.filter((node) => reports.has(node))) {
+      const text = outputs[graph.isRootGraph ? node.id : `${graph.id}:${node.id}`]?.text;
+      if (text) fill(reports.get(node), text);
+    }
+  }
 }
 
 export function followFeed() {
   feed.subscribe({ wanted: () => !compilePlaces().next().done, update: showAll });
   api.addEventListener("graphChanged", showAll);
+  // A Vue node tells of no change to a widget, and `graphChanged` is looked for before the click that makes it.
+  for (const event of ["click", "keyup"]) document.addEventListener(event, () => setTimeout(showAll), true);
 }
 
 /** It must stay the node's last widget: saved values are matched with widgets by position. */
@@ -66,13 +80,18 @@ function showAll() {
 }
 
 function statusAt(place, last) {
+  if (isOff(place)) return { state: "cold", title: "Off", line: "The node is bypassed or muted. Its buckets are kept." };
+  if (!hasSource(place)) return { state: "cold", title: "Not connected", line: "Connect its input to a loader." };
   if (feed.error) return { state: "unknown", title: "Unknown", line: feed.error };
   if (!feed.data) return { state: "unknown", title: "Asking the server", line: "" };
   const settings = Object.fromEntries(place.node.widgets.map(({ name }) => [name, valueOf(place, name)]));
   return nodeStatus({ part: PARTS[place.node.comfyClass], file: loaderFile(place), settings }, last, feed.data.models);
 }
 
-function show(view, { state, title, line, progress }) {
+function show(view, status) {
+  const { state, title, line, progress } = status;
+  if (view.shown === JSON.stringify(status)) return;
+  view.shown = JSON.stringify(status);
   view.box.dataset.state = state;
   view.title.textContent = title;
   view.line.textContent = view.line.title = line;

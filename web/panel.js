@@ -29,11 +29,12 @@ export class Panel {
   #wantedRuns = FIRST_RUNS;
   #answers = { runs: {}, doctor: {} }; // each has `value` or `error`, once it has come
 
-  /** The front end calls this again whenever it draws the sidebar. */
+  /** The front end calls this again whenever it draws the sidebar, and changes tabs with no call of `unmount`. */
   mount(parent) {
+    if (this.#root.parentElement === parent) return;
+    this.unmount();
     parent.style.height = "100%";
-    if (this.#root.parentElement !== parent) parent.replaceChildren(this.#root);
-    if (this.#unsubscribe) return;
+    parent.replaceChildren(this.#root);
     this.#unsubscribe = feed.subscribe({ wanted: () => this.#root.isConnected, update: () => this.#update() });
     this.#fetch("doctor", "doctor");
     this.#draw();

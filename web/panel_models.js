@@ -51,7 +51,7 @@ function modelCard(model, open, folds, remove) {
       el("h4", {}, `Built with ${policyWords(entry.policy)}`),
       entry.buckets.length
         ? entry.buckets.map((bucket) => bucketRow(bucket, model_hash, remove))
-        : el("p", { class: "sc-muted" }, "Nothing yet. Run a job with freeze off to build."),
+        : el("p", { class: "sc-muted" }, "No bucket yet. One appears when a job has built it."),
     ]),
   );
 }

@@ -1,5 +1,5 @@
 // Decides what a Compile node says. It touches neither the page nor the server.
-import { DEFAULT_POLICY, capital, count, duration } from "./words.js";
+import { DEFAULT_POLICY, capital, count, elapsed } from "./words.js";
 
 const WAITS = {
   building: "Building",
@@ -17,8 +17,10 @@ export function nodeStatus(node, last, models) {
   const run = last?.run;
   if (run?.state === "running") return runStatus(run);
   if (last?.last_job === "skipped") {
-    return { state: "cold", title: "Skipped", line: "Of the Compile nodes in a chain, only the last one counts." };
+    return { state: "cold", title: "Skipped in the last job", line: "Of the Compile nodes in a chain, only the last one counts." };
   }
+
+  if (!run && !node.file) return { state: "unknown", title: "Not known until it runs", line: "Its loader names no file." };
 
   const sameFile = run && (!node.file || !run.label || node.file === run.label);
   const model = models.find((model) =>
@@ -33,7 +35,8 @@ export function nodeStatus(node, last, models) {
   const frozen = settings.freeze_after_warmup && (settings.warmup_runs === 0 || (warm && missing <= 0));
   const state = frozen ? "frozen" : warm ? "warm" : "cold";
   const thawing = settings.freeze_after_warmup && warm && !frozen;
-  const title = capital(state) + (thawing ? `, freezes in ${count(missing, "job")}` : "");
+  const word = state === "warm" && entry.unbuilt_regions ? "Partly warm" : capital(state);
+  const title = word + (thawing ? `, freezes in ${count(missing, "job")}` : "");
 
   if (!(sameFile && model && samePolicy(run.settings, settings))) return { state, title, line: outlook(state, entry) };
   const line = `${last.last_job === "cached" ? "ComfyUI had the last job cached. Before" : "Last job"} · ${run.summary}`;
@@ -51,7 +54,7 @@ export function runStatus({ activity, summary, frozen, eager_calls, compiled_cal
     const { phase, region, number, regions, seconds } = activity;
     return {
       state: "building",
-      title: `${WAITS[phase] ?? capital(phase)}, ${duration(Math.floor(seconds))}`,
+      title: `${WAITS[phase] ?? capital(phase)}, ${elapsed(seconds)}`,
       line: regions > 1 ? `${region}, part ${number} of ${regions}` : region,
       progress: (number - 0.5) / regions,
     };

@@ -8,7 +8,11 @@ export function duration(seconds) {
   if (seconds === 0) return "0 s";
   if (seconds < 0.9995) return `${Math.max(Math.round(seconds * 1000), 1)} ms`;
   if (seconds < 9.95) return `${seconds.toFixed(1)} s`;
-  const whole = Math.round(seconds);
+  return elapsed(Math.round(seconds));
+}
+
+export function elapsed(seconds) {
+  const whole = Math.floor(seconds);
   return whole < 120 ? `${whole} s` : `${Math.floor(whole / 60)} min ${whole % 60} s`;
 }
 

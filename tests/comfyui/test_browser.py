@@ -16,13 +16,13 @@ from support.workflows import COMPILE, COMPILE_CONTROLNET, COMPILE_VAE, ONE_SIZE
 pytestmark = [pytest.mark.comfyui, pytest.mark.browser, pytest.mark.xdist_group("packed")]
 both_renderers = pytest.mark.parametrize("look", [{}, {"vue": True, "theme": "light"}], ids=["classic", "vue"])
 LOADER, PROMPT, LATENT, SAMPLER, REPORT, NODE = "123456"
-PLACES = {LOADER: [430, 130], PROMPT: [430, 440], LATENT: [430, 690], SAMPLER: [1170, 400], REPORT: [1170, 750]}
+PLACES = {LOADER: [430, 130], PROMPT: [430, 440], LATENT: [430, 690], SAMPLER: [1170, 340], REPORT: [1170, 700]}
 BATCHES = "any batch" if UNBACKED else "batch 1"
 COLD = "cold", "Cold", "The next job builds, unless a model of the same kind already has."
 ON_DISK = "warm", "Warm", f"Built for 128x128, {BATCHES}, prompts of 8 tokens"
 RESTORED = "warm", "Warm", "Last job · compiled, restored from disk"
 NOT_WARM = "eager", "Eager", "Last job · eager: frozen, and 1216x832 is not warm"
-MARKUP = "<img src=x onerror=alert(1)><b>bold"
+MARKUP = "wan<img src=x onerror=alert(1)><b>bold"
 
 
 @pytest.fixture(scope="module")
@@ -85,35 +85,38 @@ def test_from_the_search_to_a_frozen_miss_and_through_a_save(emptied, visit, loo
     front.click_switch(id, "dynamic")
     front.expect_status(*COLD)
 
+    height = 160 if look else 144  # no other test's, so that the compiler has work to do
+    sizes = [f"128x{height}", f"192x{height}"]
+    resize(front, 128, height)
     prompt_id = front.start()
-    for box in (front.status, front.panel.locator("[data-section=now]")):
-        expect(box).to_contain_text(re.compile(r"Building, [1-9].* s.*WanAttentionBlock"))
-        expect(box.get_by_role("progressbar")).to_be_visible()
+    building = front.page.locator("[data-state=building]", has=front.page.get_by_role("progressbar"))
+    building = building.filter(has_text=re.compile(r"Building, [1-9].* s.*WanAttentionBlock"))
+    building.nth(1).wait_for()  # on the node and in the panel
     front.page.screenshot(path=tmp_path / "building.png")
     emptied.history(prompt_id)
     front.expect_status("warm", "Warm", built)
-    expect_panel(front, "Warm", ["128x128"], built)
+    expect_panel(front, "Warm", sizes[:1], built)
 
-    resize(front, 192, 128)
+    resize(front, 192, height)
     front.run()
-    expect_panel(front, "Warm", ["128x128", "192x128"], built)
+    expect_panel(front, "Warm", sizes, built)
     front.expect_status("warm", "Warm", built)
-    expect(front.panel.locator(".sc-miss").first).to_contain_text("192x128 was not warm.")
+    expect(front.panel.locator(".sc-miss").first).to_contain_text(f"{sizes[1]} was not warm.")
 
     builds = emptied.request("/probe/counts")["builds"]
     front.click_switch(id, "freeze_after_warmup")
     front.expect_status("frozen", "Frozen", built)
     for width in (192, 128):
-        resize(front, width, 128)
+        resize(front, width, height)
         (run,) = emptied.request(f"/shape_cache/runs/{front.run()}")["runs"]
         assert (run["frozen"], run["compiled_calls"], run["restored"]) == (True, 12, 0)
     front.expect_status("frozen", "Frozen", "Last job · compiled, with no build")
-    expect_panel(front, "Frozen", ["128x128", "192x128"], "compiled, with no build")
+    expect_panel(front, "Frozen", sizes, "compiled, with no build")
 
     resize(front, 1216, 832)
     front.run()
     front.expect_status(*NOT_WARM)
-    expect_panel(front, "Frozen", ["128x128", "192x128"], "eager: frozen, and 1216x832 is not warm")
+    expect_panel(front, "Frozen", sizes, "eager: frozen, and 1216x832 is not warm")
     expect(front.page.locator(".sc-report")).to_have_text("wan.safetensors · eager: frozen, and 1216x832 is not warm")
     assert emptied.request("/probe/counts")["builds"] == builds
     bars = front.panel.locator(".sc-bars > button")
@@ -122,7 +125,7 @@ def test_from_the_search_to_a_frozen_miss_and_through_a_save(emptied, visit, loo
     front.page.screenshot(path=tmp_path / "frozen.png")
     front.panel.locator(".sc-region summary").first.click()
     expect(front.panel.locator(".sc-tree").first).to_contain_text(
-        re.compile("Bucket: 1..x128.*The token count of x is 3952; this bucket was built for .*Bucket: 1..x128")
+        re.compile("Bucket: 1..x1.*The token count of x is 3952; this bucket was built for .*Bucket: 1..x1")
     )
     front.page.screenshot(path=tmp_path / "tree.png")
 
@@ -194,6 +197,41 @@ def test_the_status_follows_the_settings_the_loader_and_the_open_workflow(stocke
     front.expect_status(*ON_DISK)
 
 
+def test_a_node_that_is_off_unconnected_or_fed_by_a_primitive(stocked, visit):
+    front = visit()
+    open_graph(front, compiled=True)
+    front.js(
+        """const switched = LiteGraph.createNode("PrimitiveBoolean");
+        app.graph.add(switched);
+        switched.widgets[0].value = true;
+        switched.connect(0, node(id), "freeze_after_warmup");""",
+        id=NODE,
+    )
+    front.expect_status("frozen", "Frozen", ON_DISK[2])
+    front.js("app.canvas.selectItems([node(id)])", id=NODE)
+    front.page.get_by_test_id("bypass-button").click()
+    front.expect_status("cold", "Off", "The node is bypassed or muted. Its buckets are kept.")
+    front.page.get_by_test_id("bypass-button").click()
+    front.js("node(id).disconnectInput(0)", id=NODE)
+    front.expect_status("cold", "Not connected", "Connect its input to a loader.")
+
+
+def test_the_panel_and_the_report_are_fresh_after_a_change_of_tab(stocked, visit):
+    front = visit()
+    open_graph(front, compiled=True)
+    front.run()
+    front.open_panel()
+    expect(front.panel.locator(".sc-summary").first).to_have_text("compiled, restored from disk")
+    front.command("Comfy.NewBlankWorkflow")
+    expect(front.status).to_have_count(0)
+    front.page.locator(".workflows-tab-button").click()
+    assert stocked.submit(workflow("wan", compile_node(dynamic=False), **ONE_SIZE)).compiled
+    front.open_panel()
+    expect(front.panel.locator(".sc-summary").first).to_have_text("compiled, with no build")
+    front.page.locator(".workflow-tabs").get_by_text("lighthouse").click()
+    expect(front.page.locator(".sc-report")).to_have_text("wan.safetensors · compiled, restored from disk")
+
+
 def test_the_panel_shows_names_as_text_and_removes_after_a_confirmation(stocked, visit, tmp_path):
     models, (bucket,) = stocked.models / "diffusion_models", stocked.store.glob("*/*.safetensors")
     shutil.copy(models / "wan.safetensors", models / f"{MARKUP}.safetensors")
@@ -233,7 +271,7 @@ def test_the_panel_shows_names_as_text_and_removes_after_a_confirmation(stocked,
     expect(front.page.locator("img[src=x], .sc b")).to_have_count(0)
     dialog.get_by_role("button", name="Delete").click()
     expect(card).to_have_count(0)
-    assert not bucket.parent.exists()
+    assert list(bucket.parent.iterdir()) == [damaged]  # a file under another name is not the store's
 
 
 def test_a_problem_of_the_machine_and_a_lost_connection_say_what_to_do(emptied, visit):

@@ -22,6 +22,17 @@ def test_a_bucket_for_another_torch_is_listed_as_unusable_and_does_not_count_as_
     }
 
 
+def test_a_kind_of_block_that_has_lost_its_bucket_is_counted(static_store):
+    store = LocalStore(static_store)
+    (model,) = store.models()
+    notes = store.read_notes(model)
+    assert notes.regions == {"blocks": 1}
+    for regions, unbuilt in ((1, 0), (2, 1)):
+        store.write_notes(model, dataclasses.replace(notes, regions={"blocks": regions}))
+        (listed,) = Catalogue(store, []).models()
+        assert [entry["unbuilt_regions"] for entry in listed["policies"]] == [unbuilt]
+
+
 @pytest.mark.parametrize("name", ["..", "", "../0123456789abc"])
 def test_the_store_itself_removes_nothing_under_a_name_that_is_no_digest(static_store, name):
     store = LocalStore(static_store)

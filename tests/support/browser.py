@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 
+from playwright.sync_api import TimeoutError as PlaywrightTimeout
 from playwright.sync_api import expect, sync_playwright
 
 from .workflows import COMPILE
@@ -16,13 +17,14 @@ _SETTINGS = {
     **{"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "Comfy.Graph.CanvasInfo": False},
     **{"Comfy.VersionCompatibility.DisableWarnings": True, "Comfy.Notification.ShowVersionUpdates": False},
     **{"Comfy.RightSidePanel.IsOpen": False, "LiteGraph.Canvas.MaximumFps": 15},
+    "Comfy.NodeBadge.NodeSourceBadgeMode": "None",
 }
 # From a point on the graph to one on the page.
 _ON_PAGE = """const onPage = (point) => {
   const [x, y] = app.canvas.ds.convertOffsetToCanvas(point), box = app.canvas.canvas.getBoundingClientRect();
   return [x + box.left, y + box.top];
 };"""
-_PATIENCE_MS = 40_000
+_PATIENCE_MS = 60_000
 expect.set_options(timeout=_PATIENCE_MS)
 
 
@@ -73,10 +75,12 @@ class FrontEnd:
         return self.page.evaluate(f"async (values) => {{ {start} {_ON_PAGE} {body} }}", values)
 
     def load(self, prompt, places, name="lighthouse"):
-        """Opens an API workflow, with its nodes at `places`."""
+        """Opens an API workflow, with its nodes at `places`. The front end gives it an id only when it is reopened."""
         self.js(
             """await app.loadApiJson(prompt, name);
             for (const [id, place] of Object.entries(places)) node(id).setPos(...place);
+            const open = app.extensionManager.workflow.activeWorkflow;
+            await app.loadGraphData({...app.graph.serialize(), id: crypto.randomUUID()}, true, false, open);
             Object.assign(app.canvas.ds, {scale: 1, offset: [0, 0]});
             app.canvas.setDirty(true, true);""",
             prompt=prompt,
@@ -86,8 +90,13 @@ class FrontEnd:
 
     def add_from_search(self, text, place):
         """Gives the new node's id."""
-        self.page.mouse.dblclick(*place)
-        self.page.get_by_role("combobox").last.fill(text)
+        search = self.page.get_by_role("combobox").last
+        for _ in range(5):  # on a busy machine the two clicks can come too far apart
+            self.page.mouse.dblclick(*place)
+            with contextlib.suppress(PlaywrightTimeout):
+                search.wait_for(timeout=4000)
+                break
+        search.fill(text)
         self.page.get_by_test_id("result-item").filter(has_text="Compile (Shape Cache)").click()
         expect(self.page.get_by_role("dialog")).to_have_count(0)
         self.page.mouse.move(*place, steps=3)
