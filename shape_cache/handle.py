@@ -18,7 +18,6 @@ from .discovery import RegionPlan, discover
 from .dispatch import dispatch
 from .host import Host
 from .interception import Interceptor
-from .leaves import leaves
 from .model import ModelCache
 from .report import Report
 from .run import Run, finish
@@ -103,7 +102,7 @@ class Handle:
     def _call_model(
         self, _: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        devices = (leaf.device for leaf in leaves((args, kwargs)).values() if isinstance(leaf, torch.Tensor))
+        devices = (value.device for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))
         with self._running(counts=True) as run, run.meter.model_call(next(devices, torch.device("cpu")), None):
             return forward(*args, **kwargs)
 

@@ -36,7 +36,7 @@ export class Panel {
     parent.style.height = "100%";
     parent.replaceChildren(this.#root);
     this.#unsubscribe = feed.subscribe({ wanted: () => this.#root.isConnected, update: () => this.#update() });
-    this.#fetch("doctor", "doctor");
+    this.#ask("doctor", "doctor");
     this.#draw();
   }
 
@@ -50,19 +50,19 @@ export class Panel {
 
   #reload() {
     feed.refresh();
-    this.#fetch("doctor", "doctor");
+    this.#ask("doctor", "doctor");
   }
 
   #update() {
     if (!feed.error && feed.data.version !== this.#version) {
       this.#version = feed.data.version;
-      this.#fetch("runs", `runs?last=${this.#wantedRuns}`);
-      if (this.#answers.doctor.error) this.#fetch("doctor", "doctor");
+      this.#ask("runs", `runs?last=${this.#wantedRuns}`);
+      if (this.#answers.doctor.error) this.#ask("doctor", "doctor");
     }
     this.#draw();
   }
 
-  async #fetch(name, route) {
+  async #ask(name, route) {
     const asked = (this.#answers[name] = { ...this.#answers[name] });
     const answer = await call(route).then(
       (value) => ({ value }),

@@ -304,7 +304,7 @@ def test_the_templates_open_as_their_api_twins_and_each_node_has_help(packed, vi
     for name in ("image", "video", "frozen serving"):
         front.command("Comfy.BrowseTemplates")
         card = front.page.get_by_test_id(f"template-workflow-Shape Cache {name}")
-        front.page.wait_for_function("(card) => card.querySelector('img')?.naturalWidth", arg=card.element_handle())
+        expect(card.locator("img").first).not_to_have_js_property("naturalWidth", 0)
         front.page.screenshot(path=tmp_path / "templates.png")
         card.click()
         twin = json.loads((ROOT / "docs" / "workflows" / f"{name.replace(' ', '-')}.json").read_text())
