@@ -31,7 +31,8 @@ _TOOLTIPS = {
     "scope": "blocks: compile each kind of repeated block once, which is quick to build. "
     "whole: compile the model as one graph.",
     "mode": "max-autotune tries more kernels: a longer build, and maybe a faster job.",
-    "background": "Has no effect yet: the job waits for its build either way.",
+    "background": "On: a job that is not warm runs uncompiled at once, while another process builds for the next. "
+    "Off: the job waits for its build.",
     "verify": "On: compare a build with the uncompiled block when it is first used, and drop it if they differ.",
 }
 # The four toggles that are not under advanced. Reasons and docs use the names in brackets.

@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import importlib.metadata
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from comfy import model_management, ops
+from comfy import cli_args, model_management, ops
 from comfy.ldm.modules import attention as comfy_attention
 from torch import Tensor, nn
 
 from ..shape_cache.call import Call
 from ..shape_cache.errors import Miss
 from ..shape_cache.host import Host
-from . import attention, attention_patches, patches, weights
+from . import attention, attention_patches, patches, rope, weights
+from .worker_setup import take_flags
 
 
 class ComfyHost(Host):
@@ -27,6 +29,9 @@ class ComfyHost(Host):
             return {"comfy-kitchen": importlib.metadata.version("comfy-kitchen")}
         except importlib.metadata.PackageNotFoundError:
             return {}
+
+    def decompositions(self, device: torch.device) -> dict[Any, Any]:
+        return rope.decompositions() if device.type == "cpu" else {}
 
     def manages(self, layer: nn.Module) -> bool:
         return isinstance(layer, ops.CastWeightBiasOp)
@@ -75,6 +80,9 @@ class ComfyHost(Host):
         pause = getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", contextlib.nullcontext)
         context: contextlib.AbstractContextManager[Any] = pause()
         return context
+
+    def worker_setup(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
+        return take_flags, (vars(cli_args.args),)
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return super().is_out_of_memory(error) or bool(model_management.is_oom(error))

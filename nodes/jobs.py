@@ -12,10 +12,12 @@ from typing import Any
 
 from comfy_execution.utils import get_executing_context
 
+from ..shape_cache.background.builder import Builder
 from ..shape_cache.model import ModelCache
 from ..shape_cache.report import Report
 from ..shape_cache.run import Run, finish
 from ..shape_cache.settings import Settings
+from ..shape_cache.warm_list import Entry
 from .node_log import NodeLog
 from .origin import Origin
 
@@ -50,11 +52,13 @@ class Node:
 class Jobs:
     """ComfyUI runs one prompt at a time, so all open runs belong to one job."""
 
-    def __init__(self, report: Report, nodes: NodeLog) -> None:
-        self._report, self._nodes = report, nodes
+    def __init__(self, report: Report, nodes: NodeLog, builder: Builder) -> None:
+        self._report, self._nodes, self._builder = report, nodes, builder
         self._queue: Any = None
         self._lock = threading.RLock()
-        self._runs: dict[Node, Run] = {}
+        self._runs: dict[tuple[Node, bool], Run] = {}  # a warm-up has runs of its own
+        self._entry: Entry | None = None
+        self.warm_up: dict[str, Any] | None = None  # how far the one under way has come
         self._prompt_id: str | None = None
         self._published: list[tuple[dict[str, Any], Run]] = []
         self._failed = False
@@ -93,14 +97,32 @@ class Jobs:
             if context and context.prompt_id != self._prompt_id:
                 self._end(succeeded=not self._failed)  # a job of an executor that has no queue
                 self._prompt_id = context.prompt_id
-            if node not in self._runs:
+            key = node, self._entry is not None
+            if key not in self._runs:
                 origin = {"prompt_id": self._prompt_id, "workflow_id": self._workflow_id(), "label": node.label}
-                run = self._runs[node] = Run(node.model, node.settings, node_id=node.id, **origin)
+                run = self._runs[key] = Run(
+                    node.model, node.settings, self._builder, warming=key[1], node_id=node.id, **origin
+                )
                 self._report.add(run.record)
                 self._nodes.ran(run.record, node.overruled)
                 for id in node.overruled:
                     run.note(f"Compile node {id} was skipped: of those in a chain, the last one counts.")
-            return self._runs[node]
+            self._runs[key].favouring = bool(self._entry and self._entry.favourite)
+            return self._runs[key]
+
+    @contextlib.contextmanager
+    def warming(self, entry: Entry, number: int, entries: int) -> Iterator[None]:
+        """For all Compile nodes, since a ControlNet's comes in through the prompt."""
+        prompt_id = getattr(get_executing_context(), "prompt_id", None)
+        self._entry = entry
+        self.warm_up = {"prompt_id": prompt_id, "entry": str(entry), "number": number, "entries": entries}
+        try:
+            yield
+        finally:
+            self._entry = self.warm_up = None
+
+    def warm_up_runs(self) -> list[Run]:
+        return [run for run in self._runs.values() if run.warming]
 
     def publish(self) -> list[dict[str, Any]]:
         """The records of this job's runs so far. When the job ends, these very dicts are brought up to date."""
@@ -115,7 +137,7 @@ class Jobs:
     def keeping_idle(self, model_hash: str) -> Iterator[None]:
         """No run starts inside the `with` block. Raises Busy if the model has one under way."""
         with self._lock:
-            if any(node.model.plan.model_hash == model_hash for node in self._runs):
+            if any(node.model.plan.model_hash == model_hash for node, _ in self._runs):
                 raise Busy
             yield
 
@@ -153,6 +175,6 @@ class Jobs:
         return None
 
     def _note_cached_nodes(self, messages: dict[str, Any]) -> None:
-        used = {id for node in self._runs for id in (node.id, *node.overruled)}
+        used = {id for node, _ in self._runs for id in (node.id, *node.overruled)}
         cached = messages.get("execution_cached", {}).get("nodes", ())
         self._nodes.served_from_cache(self._workflow_id(), set(cached) - used)

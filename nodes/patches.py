@@ -15,7 +15,7 @@ from torch import nn
 
 from ..shape_cache.architecture import methods, parts
 from ..shape_cache.call import Call
-from ..shape_cache.compiler.modules import has_hooks, is_compiled
+from ..shape_cache.compiler.modules import children, has_hooks, is_compiled
 from ..shape_cache.digest import nested_code, reached
 from ..shape_cache.host import Host
 from ..shape_cache.twin import is_class_method
@@ -25,7 +25,11 @@ from . import attention, attention_patches
 def inside_block(call: Call) -> list[str]:
     """A patch in the options is inside if the block's code has its name. The others run between blocks."""
     found = _on_modules(call)
-    if isinstance(call.options, dict) and (listed := _listed(attention_patches.without(call))):
+    if (
+        isinstance(call.options, dict)
+        and _listed(call.options)
+        and (listed := _listed(attention_patches.without(call)))
+    ):
         classes: set[type] = {type(part) for _, part in parts(call.block, call.host) if not call.host.manages(part)}
         found += [_described(name, used) for name, used in listed if any(name in _texts(cls) for cls in classes)]
     return found
@@ -64,14 +68,16 @@ def _listed(options: dict[str, Any]) -> list[tuple[str, Any]]:
 
 def _on_modules(call: Call) -> list[str]:
     found = []
-    for path, part in parts(call.block, call.host):
+    pending = [("", call.block)]
+    for path, part in pending:
         if call.host.manages(part):
             continue
+        pending += [(f"{path}.{name}", child) for name, child in children(part) if not call.host.manages(child)]
         if path and (has_hooks(part) or is_compiled(part)):  # the block's own hooks have run before it is called
             found.append(f"{'a hook' if has_hooks(part) else 'torch.compile'} on {path[1:]}")
         cls: type = type(part)
         state = vars(part)
-        for name in sorted(_method_names(cls) & state.keys()):
+        for name in sorted(_method_names(cls).intersection(state)):
             method = call.forward if (path, name) == ("", "forward") else state[name]
             if not is_class_method(part, name, method):
                 found.append(_described(f"a replaced {f'{path}.{name}'[1:]}", [method]))

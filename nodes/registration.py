@@ -8,7 +8,8 @@ from server import PromptServer
 from .compile_node import ShapeCacheCompile, ShapeCacheCompileControlNet, ShapeCacheCompileVAE
 from .report_node import ShapeCacheReport
 from .routes import add_routes
-from .state import jobs
+from .state import builder, jobs, schedule
+from .warm_node import ShapeCacheWarmUp
 from .web_files import serve_web_files
 
 
@@ -19,6 +20,13 @@ class ShapeCacheExtension(ComfyExtension):
             add_routes(server.routes)
             serve_web_files(server.app)
             jobs.follow(server.prompt_queue)
+            schedule.follow(server.prompt_queue, builder.use_idle_time)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [ShapeCacheCompile, ShapeCacheCompileVAE, ShapeCacheCompileControlNet, ShapeCacheReport]
+        return [
+            ShapeCacheCompile,
+            ShapeCacheCompileVAE,
+            ShapeCacheCompileControlNet,
+            ShapeCacheReport,
+            ShapeCacheWarmUp,
+        ]

@@ -13,7 +13,7 @@ from ..shape_cache.doctor import examine
 from ..shape_cache.report import KEPT_RUNS
 from .jobs import Busy
 from .request_checks import Refusal, answering_refusals, digests_in, prompt_id_in, query_of, whole_number
-from .state import jobs, models, node_log, report
+from .state import builder, jobs, models, node_log, report
 
 
 def add_routes(routes: web.RouteTableDef) -> None:
@@ -28,7 +28,7 @@ def add_routes(routes: web.RouteTableDef) -> None:
 
 
 async def _status(request: web.Request) -> web.Response:
-    return web.json_response(report.to_json(models.all()))
+    return web.json_response(report.to_json(models.all()) | {"background": builder.to_json()})
 
 
 async def _models(request: web.Request) -> web.Response:
@@ -59,6 +59,8 @@ async def _nodes(request: web.Request) -> web.Response:
     return web.json_response(
         {
             "busy": jobs.busy,  # read first, so that a job which ends meanwhile is asked about once more
+            "background": builder.to_json(),
+            "warm_up": jobs.warm_up,
             "nodes": node_log.to_json(query_of(request, "workflow_id").get("workflow_id")),
             "running": [run.to_json(brief=True) for run in report.runs() if run.state == "running"],
         }

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch import Tensor
 
+from ..shape_cache.warm_list import Entry
 from ..shape_cache.workload import Workload
 from . import attention, attention_patches
 
@@ -15,16 +18,14 @@ _LARGEST_SCALE = 64  # pixels for each latent step; a VAE with more is one for s
 
 def of_denoiser(latent_format: Any, x: Any, context: Any, options: Any, shapes: Any = None) -> Workload | None:
     """None where the latent is no picture or video. `shapes` are those of the parts that `x` packs, video first."""
-    family = type(latent_format).__name__
-    if not isinstance(x, Tensor) or "Audio" in family or getattr(latent_format, "latent_dimensions", 2) == 1:
+    if not (isinstance(x, Tensor) and _is_visual(latent_format)):
         return None
     shape = shapes[0] if shapes and len(shapes) > 1 else x.shape
     sides = (options or {}).get("cond_or_uncond") or [0]
-    step = getattr(latent_format, "temporal_downscale_ratio", 1)
     return _of_latent(
         shape,
         getattr(latent_format, "spacial_downscale_ratio", 8),
-        _minimax_frames if family.startswith("MiniMaxH3") else lambda count: (count - 1) * step + 1,
+        functools.partial(_frames, latent_format),
         batch=max(x.shape[0] // len(sides), 1),
         guidance=len(set(sides)) > 1,
         prompt_tokens=context.shape[1] if isinstance(context, Tensor) and context.ndim == 3 else None,
@@ -53,9 +54,25 @@ def _of_latent(shape: Any, scale: Any, frames_of: Callable[[int], int], **more: 
     return Workload(shape[-1] * scale, shape[-2] * scale, frames, **more)
 
 
-def _minimax_frames(count: int) -> int:
-    """Its latent format does not say that the first 2 latent frames give 5, and each further 5 give 17."""
-    return max(5 + 17 * ((count - 2) // 5), 1)
+def latent_shape(latent_format: Any, entry: Entry) -> list[int] | None:
+    """Rounded down, as ComfyUI's empty latents are. None if the model makes nothing of that kind."""
+    is_video = latent_format.latent_dimensions == 3
+    if not _is_visual(latent_format) or (entry.frames > 1 and not is_video):
+        return None
+    lengths = itertools.takewhile(lambda count: _frames(latent_format, count) <= entry.frames, itertools.count(1))
+    sides = (max(side // latent_format.spacial_downscale_ratio, 1) for side in (entry.height, entry.width))
+    frames = [max(lengths, key=functools.partial(_frames, latent_format))] if is_video else []
+    return [entry.batch, latent_format.latent_channels, *frames, *sides]
+
+
+def _is_visual(latent_format: Any) -> bool:
+    return "Audio" not in type(latent_format).__name__ and getattr(latent_format, "latent_dimensions", 2) > 1
+
+
+def _frames(latent_format: Any, count: int) -> int:
+    if type(latent_format).__name__.startswith("MiniMaxH3"):  # the first 2 give 5, and each further 5 give 17
+        return max(5 + 17 * ((count - 2) // 5), 1)
+    return (count - 1) * int(getattr(latent_format, "temporal_downscale_ratio", 1)) + 1
 
 
 def setup(patcher: Any, arguments: Any, options: Any = None) -> Hashable:

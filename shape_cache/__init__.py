@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from .errors import MissError, SettingError, ShapeCacheError
+from .errors import MissError, SettingError, ShapeCacheError, WarmListError
 
 if TYPE_CHECKING:
     from .handle import Handle, compile
 
 __version__ = "0.1.0"
-__all__ = ["Handle", "MissError", "SettingError", "ShapeCacheError", "__version__", "compile"]
+__all__ = ["Handle", "MissError", "SettingError", "ShapeCacheError", "WarmListError", "__version__", "compile"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,57 +1,92 @@
-"""Builds a bucket for a call, unless freeze, the machine, `max_graphs` or an earlier failure forbids it."""
+"""Builds a bucket for a call, or queues its build, unless freeze, `max_graphs` or an earlier failure forbids it."""
 
 from __future__ import annotations
 
-import time
+import logging
 
-from .bucket import Header
+from .background.request import Request
+from .background.sketch import Sketch
 from .call import Call
-from .compiler import Built, Trace, unbacked_obstacle
+from .compiler import Trace, unbacked_obstacle
 from .doctor import build_obstacle, store_problem
-from .errors import Frozen, Miss, OverLimit
+from .errors import Frozen, Miss, OverLimit, Queued, summary
 from .families import SHARED_BY_BATCH, argument_of
+from .making import Made, Order, make
 from .reasons import why_not_warm
 from .region import SPARE_TRACES, Bucket, Region
 from .run import Run
 
+log = logging.getLogger("shape_cache")
+
 
 def build(run: Run, region: Region, call: Call) -> None:
-    frame = call.frame()
-    known = [trace for trace in region.traces if trace.accepts(frame)]
-    if failure := next((trace.failure for trace in known if trace.failure), None):
+    """Returns only if the call now has a live bucket."""
+    known = [trace for trace in region.traces if trace.accepts(call.shared_frame)]
+    retired = (why for old, why in region.retired if old.header.coverage.covers(call.shapes) and old.takes(call))
+    if failure := next((trace.failure for trace in known if trace.failure), None) or next(retired, None):
         raise Miss(failure)
     own = known[0] if known else None
     if run.frozen:
         why = why_not_warm(run, region, call, own)
-        raise Frozen(f"the model is frozen, and {why or 'nothing has been built for it'}", own.steps if own else None)
-    if obstacle := build_obstacle(call.device):
-        raise Miss(f"it cannot be built here: {obstacle}")
+        why = why or ("it is still being built" if run.awaits_builds else "nothing has been built for it")
+        raise Frozen(f"the model is frozen, and {why}", own.steps if own else None)
+    in_job = run.warming or not run.settings.background or run.settings.on_miss == "error"
+    if in_job:  # else the worker looks, since that starts Inductor
+        _check_machine(call)
     if failure := region.trace_failure(call):
         raise Miss(failure)
-    if len(region.buckets) >= run.settings.max_graphs:
-        own = own or _trace_for_reason(run, region, call)
+    if sum(not bucket.header.favourite for bucket in region.buckets) >= run.settings.max_graphs and not run.favouring:
+        own = own or (_trace_for_reason(run, region, call) if in_job else None)
         reason = f"it has reached max_graphs ({run.settings.max_graphs}), and {why_not_warm(run, region, call, own)}"
         raise OverLimit(reason, own.steps if own else None)
     if region.spare_traces <= 0 and (failure := region.traces[-1].failure):
         raise Miss(failure)
-
     if problem := store_problem(run.model.store.folder):
         run.note(problem)
-    start = time.perf_counter()
+    if not in_job:
+        run.note(f"{region.name} was built in the job: {_queue(run, region, call, own)}.")
+        _check_machine(call)
+    _build_now(run, region, call, known)
+
+
+def _check_machine(call: Call) -> None:
+    if obstacle := build_obstacle(call.device):
+        raise Miss(f"it cannot be built here: {obstacle}")
+
+
+def _queue(run: Run, region: Region, call: Call, own: Trace | None) -> str:
+    """Raises Queued, or says why the job has to build it."""
+    if region.in_job_because:
+        return region.in_job_because
+    if refusal := run.builder.refusal(region, call.device):
+        raise Miss(refusal)
+    frame = call.shared_frame
+    try:
+        sketch = Sketch.of(frame, frame.argument(call.host.options_argument))
+    except Exception as error:
+        log.debug("A call could not be sketched", exc_info=True)
+        return f"it cannot be described to a worker ({summary(error)})"
+    if sketch.obstacle and not run.builder.schedule.has_idle_time:
+        return sketch.obstacle
+    missed = frozenset([*(bucket.header.id for bucket in region.buckets), *run.model.unusable])
+    about = call.signature, call.circumstances, run.began, missed, run.settings.max_graphs
+    run.builder.submit(Request(run.model, region, run.queued(), _order(run, region, call), sketch, *about))
+    why = why_not_warm(run, region, call, own)
+    raise Queued(Queued.WORDS + (f", because {why}" if why else ""))
+
+
+def _build_now(run: Run, region: Region, call: Call, known: list[Trace]) -> None:
     with run.doing("building", region):
-        trace, built, backed_because = _record(run, region, call, build=True)
-    why = why_not_warm(run, region, call, trace)
-    region.traces = [*(other for other in region.traces if other not in known), trace]
-    if built is None:
-        raise Miss(trace.failure)
-    seconds = round(time.perf_counter() - start, 2)
-    header = Header(
-        region.key, region.name, trace.digest, built.coverage, trace.steps, seconds, backed_because, run.meter.workload
-    )
-    trace.made_for = header.id
+        made = _make(run, region, call, build=True)
+    why = None if run.favouring else why_not_warm(run, region, call, made.trace)
+    region.traces = [*(other for other in region.traces if other not in known or run.favouring), made.trace]
+    if made.built is None:
+        raise Miss(made.trace.failure)
+    header = made.header()
+    made.trace.made_for = header.id
     if why:
-        run.built_again(region, call, why, trace.steps)
-    region.add(Bucket(header, built.program, unsaved=True))
+        run.built_again(region, call, why, made.trace.steps)
+    region.add(Bucket(header, made.built.program, made.built.binding, opened=True, unsaved=True))
     run.model.unusable.pop(header.id, None)
     run.made_live(region, header, built=True)
 
@@ -62,39 +97,36 @@ def _trace_for_reason(run: Run, region: Region, call: Call) -> Trace | None:
         return None
     try:
         with run.doing("tracing", region):
-            trace, _, _ = _record(run, region, call, build=False)
+            trace = _make(run, region, call, build=False).trace
     except Miss:
         return None
     region.traces = [*region.traces, trace]
     return trace
 
 
-def _record(run: Run, region: Region, call: Call, *, build: bool) -> tuple[Trace, Built | None, str | None]:
-    """Traces with an unbacked batch where the policy asks for one, and else, or if that fails, with a backed one."""
-
-    def attempt(unbacked: list[str]) -> tuple[Trace, Built | None]:
-        trace = Trace(run.settings.policy, call.scratch(run.settings.scope))
-        return trace, trace.record(call.frame(), call.shapes, unbacked, build=build)
-
-    obstacle = failed = None
-    if run.settings.unbacked and call.batch is not None:
-        obstacle = region.backed_because or unbacked_obstacle(call.batch)
-        if obstacle is None:
-            try:
-                trace, built = attempt(_batched_leaves(region, call))
-                failed = trace.failure
-            except Miss as miss:
-                failed = str(miss)
-            if failed is None:
-                return trace, built, None
+def _make(run: Run, region: Region, call: Call, *, build: bool) -> Made:
+    order = _order(run, region, call)
     try:
-        trace, built = attempt([])
+        made = make(order, call.frame, build=build)
     except Miss as miss:
         region.remember_trace_failure(call, str(miss))
         raise
-    if failed and not trace.failure:
-        obstacle = region.backed_because = f"with an unbacked one {failed}"
-    return trace, built, obstacle
+    if order.unbacked and not made.order.unbacked and not made.trace.failure:
+        region.backed_because = made.order.backed_because
+    return made
+
+
+def _order(run: Run, region: Region, call: Call) -> Order:
+    unbacked, obstacle = [], None
+    if run.settings.unbacked and call.batch is not None and not run.favouring:
+        obstacle = region.backed_because or unbacked_obstacle(call.batch)
+        unbacked = [] if obstacle else _batched_leaves(region, call)
+    return Order(
+        *(region.key, region.name, call.host, run.settings.policy, call.ambient, call.shapes),
+        *(call.scratch(run.settings.scope), unbacked, obstacle, run.meter.workload),
+        fused_norms=call.twin.fused_norms,
+        favourite=run.favouring,
+    )
 
 
 def _batched_leaves(region: Region, call: Call) -> list[str]:

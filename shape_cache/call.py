@@ -42,6 +42,8 @@ class Call:
         self.device = next((tensor.device for tensor in self.tensors.values()), torch.device("cpu"))
         self.ambient = Ambient.now(self.device)
         self.host_state: dict[str, Any] = {}  # what the host keeps between this call's opaque operations
+        self._may_fuse = host.manages_weights
+        self._unfused: Call | None = None
 
     @property
     def batch(self) -> int | None:
@@ -110,7 +112,24 @@ class Call:
     @cached_property
     def twin(self) -> Twin:
         dtype = next((t.dtype for t in self.tensors.values() if t.is_floating_point()), torch.float32)
-        return Twin(self.block, self.forward, self.host, self.device, dtype)
+        twin = Twin(self.block, self.forward, self.host, self.device, dtype, self._may_fuse)
+        if twin.fused_norms and twin.has_patched_norm:
+            twin = Twin(self.block, self.forward, self.host, self.device, dtype, False)
+        return twin
+
+    def as_traced(self, fused_norms: bool) -> Call:
+        """The same call, for a bucket that was built with or without fused norms."""
+        if fused_norms or not self.twin.fused_norms:
+            return self
+        if self._unfused is None:
+            self._unfused = Call(self.host, self.block, self.forward, self.args, self.kwargs)
+            self._unfused._may_fuse = False
+        return self._unfused
+
+    def _like(self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Call:
+        call = Call(self.host, block, forward, args, kwargs)
+        call._may_fuse = self.twin.fused_norms
+        return call
 
     def unpatched(self) -> Call:
         """The same call without the patches that run inside opaque operations. It has the same graph."""
@@ -118,18 +137,23 @@ class Call:
             return self
         block = unpatched_copy(self.block, self.forward, self.host)
         args, kwargs, _ = self._replace(lambda _, tensor: tensor, {}, self.host.unpatched_options(self))
-        return Call(self.host, block, block.forward, args, kwargs)
+        return self._like(block, block.forward, args, kwargs)
 
     def with_tensors(self, replace: Callable[[str, Tensor], Tensor], sizes: dict[str, int] | None = None) -> Call:
         """The same call on other tensors, and on other integers if `sizes` has them."""
         args, kwargs, _ = self._replace(replace, sizes or {}, self.options)
-        return Call(self.host, self.block, self.forward, args, kwargs)
+        return self._like(self.block, self.forward, args, kwargs)
 
     def resized(self, example: Shapes) -> Call:
         """The same call at the sizes of `example`, with no data. It is for tracing only."""
         if example.sizes == self.shapes.sizes:
             return self
         return self.with_tensors(lambda name, tensor: tensor.new_empty(example.shape(name)), example.sizes)
+
+    @cached_property
+    def shared_frame(self) -> Frame:
+        """For all uses but a new trace."""
+        return self.frame()
 
     def frame(self) -> Frame:
         """The arguments for a trace. The tensors are new objects, so that marking them leaves no trace."""

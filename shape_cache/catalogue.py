@@ -114,6 +114,7 @@ def _bucket(header: Header, live: Bucket | None, obstacle: str | None) -> dict[s
         **extent(header),
         "built_for": header.built_for and asdict(header.built_for),
         "build_seconds": header.build_seconds,
+        "favourite": header.favourite,
         "live": live is not None,
         "unusable": obstacle,
     }

@@ -7,7 +7,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import __version__
+from . import __version__, warm_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,6 +24,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     doctor.add_argument("--store", metavar="FOLDER", help="by default the one that Shape Cache would use")
     doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
     doctor.set_defaults(command=_doctor)
+
+    about = "build what a list of sizes needs in a running ComfyUI; exits with 1 if an entry is not covered"
+    warm = commands.add_parser("warm", help=about, description=about)
+    warm_command.add_arguments(warm)
+    warm.set_defaults(command=warm_command.main)
 
     arguments = parser.parse_args(argv)
     status: int = arguments.command(arguments)

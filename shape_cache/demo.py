@@ -35,7 +35,7 @@ class Demo:
         )
         self.eager = model.to(self.device).eval()
         self.model = copy.deepcopy(self.eager)
-        self.handle = compile(self.model, store, **settings)
+        self.handle = compile(self.model, store, background=False, **settings)
         self.problems: list[str] = []
         print(_ROW.format("job", "built", "restored", "compiled", "eager", "time s", "eager s", "error"), flush=True)
 
@@ -84,7 +84,7 @@ def main() -> int:
         store = Path(folder) / "store"
         print("A small Flux with random weights. 'built' and 'restored' count buckets, one for each kind of block;")
         print("'compiled' and 'eager' count block calls; 'error' is relative to the uncompiled model.")
-        print("\nThe first job builds, which takes about a minute. No later size does.")
+        print("\nWith background off the first job builds, which takes about a minute. No later size does.")
         demo = Demo(store, seed=0)
         demo.job(256, 256)
         demo.job(384, 256)

@@ -21,7 +21,7 @@ def is_digest(value: object) -> bool:
 
 def code_digest(functions: Iterable[FunctionType]) -> str:
     """A hash of what these functions do, and those that they reach. Files, positions and comments do not count."""
-    return digest(sorted({digest(_portable(function.__code__)) for function in reached(functions)}))
+    return digest(sorted({digest(portable_code(function.__code__)) for function in reached(functions)}))
 
 
 def reached(functions: Iterable[FunctionType]) -> set[FunctionType]:
@@ -45,9 +45,9 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
             yield from nested_code(constant)
 
 
-def _portable(value: Any) -> Any:
+def portable_code(value: Any) -> Any:
     if isinstance(value, CodeType):
-        return [value.co_code.hex(), value.co_names, [_portable(item) for item in value.co_consts]]
+        return [value.co_code.hex(), value.co_names, [portable_code(item) for item in value.co_consts]]
     if isinstance(value, frozenset):  # the order of a set of strings differs between processes
         return sorted(map(repr, value))
     return repr(value)

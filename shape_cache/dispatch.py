@@ -56,7 +56,7 @@ def _run_cold(run: Run, region: Region, call: Call) -> Any:
     with run.meter.waiting(), region.lock, call.host.unrecorded():
         region.refresh(run.stored_headers())
         if not restore(run, region, call):
-            build(run, region, call)  # a Miss when frozen or at `max_graphs`
+            build(run, region, call)  # a Miss when frozen, at `max_graphs`, or left to the background
     result = run_live(run, region, call)
     if result is REJECTED:
         raise Miss("torch's guards reject the very call that was traced")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import platform
 import sys
 import sysconfig
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -44,6 +45,10 @@ class Ambient(NamedTuple):
             matmul_precision(device),
             torch.are_deterministic_algorithms_enabled(),
         )
+
+    def casting(self) -> contextlib.AbstractContextManager[Any]:
+        """Its autocast, for a build that is made outside the call."""
+        return torch.autocast(self.device.type, self.autocast) if self.autocast else contextlib.nullcontext()
 
     def machine(self) -> Key:
         """What belongs to the install. A model with no bucket for it has to warm up afresh."""

@@ -15,6 +15,10 @@ class SettingError(ShapeCacheError, ValueError):
     """A setting is unknown, of the wrong type or out of range."""
 
 
+class WarmListError(ShapeCacheError, ValueError):
+    """A warm-up list, or the workflow for it, cannot be read. Nothing has been built."""
+
+
 class MissError(ShapeCacheError, RuntimeError):
     """A call had no bucket, and `on_miss = error` forbids running it eagerly."""
 
@@ -41,6 +45,12 @@ class Frozen(NotWarm):
 
 class OverLimit(NotWarm):
     """By `max_graphs`."""
+
+
+class Queued(Miss):
+    """Its bucket is being built in the background."""
+
+    WORDS = "it is being built in the background"
 
 
 def summary(error: BaseException) -> str:

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from .call import Call
-from .compiler import REJECTED, Frame, Program, Trace, raised_outside_graph, serving
+from .compiler import REJECTED, Binding, Frame, Program, Trace, raised_outside_graph, serving
 from .errors import Miss, Unrepeatable, summary
 from .leaves import map_leaves
+from .making import blobs_of
+from .model import refused_by_store
 from .region import Bucket, Region
 from .run import Run
 from .serving import serve
@@ -21,34 +23,39 @@ from .verification import Unverified, mismatch
 
 log = logging.getLogger("shape_cache")
 
+Way = Binding | Trace  # from a call to a bucket's graph
+
 
 def run_live(run: Run, region: Region, call: Call) -> Any:
     """The block's result, or REJECTED if no live bucket serves the call. After a Miss its inputs are untouched."""
-    frame = None
-    for bucket in region.covering(call):
-        for trace in region.traces:
-            if bucket.program and trace.digest == bucket.header.graph:
-                frame = frame or call.frame()
-                result = _use(run, region, bucket, bucket.program, trace, call, frame)
-                if result is not REJECTED:
-                    return result
+    for bucket in run.candidates(region, call):
+        if bucket.program is None:
+            if bucket.header.favourite and not bucket.opened:
+                break  # it is worth a restore
+            continue
+        traced = call.as_traced(bucket.header.fused_norms)
+        for way in (bucket.binding, *(trace for trace in region.traces if trace.digest == bucket.header.graph)):
+            result = _use(run, region, bucket, bucket.program, way, traced) if way else REJECTED
+            if result is not REJECTED:
+                return result
     return REJECTED
 
 
-def _use(run: Run, region: Region, bucket: Bucket, program: Program, trace: Trace, call: Call, frame: Frame) -> Any:
+def _use(run: Run, region: Region, bucket: Bucket, program: Program, way: Way, call: Call) -> Any:
+    frame = call.shared_frame
     if bucket in run.failed_buckets:
         raise Miss(run.failed_buckets[bucket])
     started = False
     try:
         # An unbacked graph was traced as if the batch were not 1, so batch 1 gets a check of its own.
         if run.settings.verify and (call.batch == 1) not in bucket.verified and bucket not in run.unverified_buckets:
-            if not trace.accepts(frame):
+            if not way.accepts(frame):
                 return REJECTED
-            _verify(run, region, bucket, program, trace, call)
+            _verify(run, region, bucket, program, way, call)
         started = True
         # Triton kernels are tuned at their first launch.
         with call.host.unrecorded() if bucket.unsaved and not bucket.verified else contextlib.nullcontext():
-            result = _execute(program, trace, call, frame)
+            result = _execute(program, way, call, frame)
     except Exception as error:
         if call.host.must_raise(error):
             raise
@@ -68,9 +75,9 @@ def _use(run: Run, region: Region, bucket: Bucket, program: Program, trace: Trac
     return result
 
 
-def _verify(run: Run, region: Region, bucket: Bucket, program: Program, trace: Trace, call: Call) -> None:
+def _verify(run: Run, region: Region, bucket: Bucket, program: Program, way: Way, call: Call) -> None:
     def compiled(copy: Call) -> Any:
-        result = _execute(program, trace, copy, copy.frame())
+        result = _execute(program, way, copy, copy.frame())
         if result is REJECTED:
             raise Unverified("torch's guards reject a copy of the call")
         return result
@@ -79,10 +86,10 @@ def _verify(run: Run, region: Region, bucket: Bucket, program: Program, trace: T
         return
     try:
         with run.meter.waiting(), run.doing("verifying", region), call.host.unrecorded():
-            difference = mismatch(call, compiled, trace.overwrites.inputs.values())
+            difference = mismatch(call, compiled, way.overwrites.inputs.values())
             if difference and call.host.manages_weights:
                 # A quantised layer computes with a LoRA in full precision when it is paged in, and rounded after that.
-                difference = mismatch(call, compiled, trace.overwrites.inputs.values())
+                difference = mismatch(call, compiled, way.overwrites.inputs.values())
     except Unverified as cause:
         run.unverified_buckets.add(bucket)
         run.note(f"The bucket of {region.name} ran unverified: {cause}. The next job tries again.")
@@ -92,15 +99,15 @@ def _verify(run: Run, region: Region, bucket: Bucket, program: Program, trace: T
     bucket.verified.add(call.batch == 1)
 
 
-def _execute(program: Program, trace: Trace, call: Call, frame: Frame) -> Any:
-    overwritten = trace.overwrites.inputs.values()
+def _execute(program: Program, way: Way, call: Call, frame: Frame) -> Any:
+    overwritten = way.overwrites.inputs.values()
     for name in overwritten:
         if other := _sharing_memory(call, name):
-            if not trace.accepts(frame):
+            if not way.accepts(frame):
                 return REJECTED
             raise Miss(f"it overwrites {name}, which shares memory with {other}")
     with serving(functools.partial(serve, call)):
-        result = trace.run(frame, program)
+        result = way.run(frame, program)
     if result is REJECTED:
         return result
     for name in overwritten:
@@ -151,6 +158,7 @@ def _retire(run: Run, region: Region, bucket: Bucket, difference: str) -> str:
         if bucket.header.coverage.unbacked:  # worth one more build
             region.backed_because = f"with an unbacked one {difference}"
         else:
+            region.retired = [*region.retired, (Bucket(bucket.header, binding=bucket.binding), reason)]
             for trace in region.traces:
                 if trace.digest == bucket.header.graph:
                     trace.failure = reason
@@ -163,6 +171,6 @@ def _save(run: Run, region: Region, bucket: Bucket, program: Program) -> None:
     bucket.unsaved = False
     try:
         with run.meter.waiting(), run.doing("storing", region):
-            run.model.store.write(bucket.header, program.blobs())
+            run.model.store.write(bucket.header, blobs_of(program, bucket.binding))
     except Exception as error:
-        run.note(f"The store did not take the bucket of {region.name}, so a restart will lose it ({summary(error)}).")
+        run.note(refused_by_store(bucket.header, error))

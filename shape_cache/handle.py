@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import os
 import weakref
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .background.builder import Builder, Schedule
 from .discovery import RegionPlan, discover
 from .dispatch import dispatch
 from .host import Host
@@ -23,8 +25,13 @@ from .report import Report
 from .run import Run, finish
 from .settings import Settings
 from .store import LocalStore, store_folder
+from .warm_list import Entry, Listed, read_entries, result_lines
+from .warming import Result, warm_entry
+
+log = logging.getLogger("shape_cache")
 
 _handles: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()  # by the module's id
+_builder = Builder(Schedule())  # one worker for the whole process
 
 
 def compile(module: nn.Module, store: str | os.PathLike[str] | None = None, **settings: Any) -> Handle:
@@ -45,6 +52,10 @@ def compile(module: nn.Module, store: str | os.PathLike[str] | None = None, **se
         earlier.remove()
     handle = _handles[id(module)] = Handle(module, LocalStore(store or store_folder()), checked)
     return handle
+
+
+def _log_progress(done: int, total: int, result: Result) -> None:
+    log.info("Shape Cache warm-up, %d of %d: %s", done, total, result_lines([result])[-1])
 
 
 class Handle:
@@ -75,9 +86,38 @@ class Handle:
         with self._running(counts=True):
             yield
 
+    def warm(
+        self,
+        sizes: Listed,
+        call: Callable[[Entry], Any],
+        *,
+        batches: Listed = "",
+        frames: Listed = "",
+        guidance: str = "off",
+        favourites: Listed = "",
+        progress: Callable[[int, int, Result], bool | None] | None = None,
+    ) -> list[Result]:
+        """Builds what is missing, even if frozen. `call` runs the model once at an entry's size.
+
+        `progress` gets the number of entries done, of all entries, and the last result. If it returns False, the rest
+        is left out.
+        """
+        entries, results = read_entries(sizes, batches, frames, guidance, favourites), []
+        with self._running(counts=True, warming=True) as run, torch.no_grad():
+            for entry in entries:
+                run.favouring = entry.favourite
+                results.append(warm_entry(entry, call, lambda: [run], self._model.host))
+                if (progress or _log_progress)(len(results), len(entries), results[-1]) is False:
+                    break
+        return results
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Until this process's background builds are done, which would end with it. False after `timeout` seconds."""
+        return _builder.wait(timeout)
+
     def report(self) -> dict[str, Any]:
-        """`{"models": [...], "runs": [...]}`, as the status route gives it."""
-        return self._report.to_json([self._model])
+        """`{"models": [...], "runs": [...], "background": [...]}`, as the status route gives it."""
+        return self._report.to_json([self._model]) | {"background": _builder.to_json()}
 
     def remove(self) -> None:
         """Gives back the untouched module. The store keeps its buckets."""
@@ -85,11 +125,11 @@ class Handle:
             self._interceptors.pop().remove()
 
     @contextlib.contextmanager
-    def _running(self, *, counts: bool) -> Iterator[Run]:
-        if run := self._run.get():
+    def _running(self, *, counts: bool, warming: bool = False) -> Iterator[Run]:
+        if not warming and (run := self._run.get()):
             yield run
             return
-        run = Run(self._model, self._settings)
+        run = Run(self._model, self._settings, _builder, warming=warming)
         self._report.add(run.record)
         token, succeeded = self._run.set(run), False
         try:

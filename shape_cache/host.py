@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -26,6 +27,10 @@ class Host:
 
     def packages(self) -> dict[str, str]:
         """Key ingredients for the host's custom-op packages."""
+        return {}
+
+    def decompositions(self, device: torch.device) -> dict[Any, Any]:
+        """By custom op: a function of torch operations that a build may put in its place, in order to fuse it."""
         return {}
 
     # Layers
@@ -78,6 +83,10 @@ class Host:
     def unrecorded(self) -> contextlib.AbstractContextManager[Any]:
         """Entered, never twice, for work that later calls do not repeat: builds, restores, tuning and checks."""
         return contextlib.nullcontext()
+
+    def worker_setup(self) -> tuple[Callable[..., None], tuple[Any, ...]] | None:
+        """A function, and its arguments, that a build worker calls before it imports any of the host's models."""
+        return None
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, (torch.OutOfMemoryError, MemoryError))

@@ -87,6 +87,34 @@ class FusedGroupNorm(GroupNorm):
         return functional.group_norm(input, self.num_groups, weight, bias, self.eps)
 
 
+class FusedLayerNorm(LayerNorm):
+    """Like `FusedRMSNorm`, it is called live under autocast, where its weights may be wider than its input."""
+
+    calls_layer = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        if autocast_dtype(input) is not None:
+            return super().forward(input)
+        has_bias = self.bias is not None
+        weights = fetch_weights(self.live_path, [1 + has_bias, *self.normalized_shape], input.new_empty(0))
+        return functional.layer_norm(
+            input, self.normalized_shape, weights[0], weights[1] if has_bias else None, self.eps
+        )
+
+
+class FusedRMSNorm(RMSNorm):
+    calls_layer = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        if autocast_dtype(input) is not None:
+            return super().forward(input)
+        weights = fetch_weights(self.live_path, [1, *self.normalized_shape], input.new_empty(0))
+        return functional.rms_norm(input, list(self.normalized_shape), weights[0], self.eps)
+
+
+UNFUSED: dict[type, type[nn.Module]] = {FusedLayerNorm: LayerNorm, FusedRMSNorm: RMSNorm}
+
+
 def fetch_weights(path: str, shape: list[int], like: Tensor) -> Tensor:
     """In traced code: what `Host.weights` gives for the live layer when the graph runs."""
     return opaque("weights", path, [like], shape, like.dtype)

@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 
+_COMMON_LEAVES = frozenset({torch.Tensor, type(None), int})
+
 
 def leaves(value: Any, name: str = "") -> dict[str, Any]:
     """Everything in `value` that is no container, under names such as `vec.0.shift`."""
-    items = _items(value)
+    items = None if type(value) in _COMMON_LEAVES else _items(value)
     if items is None:
         return {name: value}
     return {path: leaf for key, item in items for path, leaf in leaves(item, f"{name}.{key}").items()}
@@ -20,7 +22,7 @@ def leaves(value: Any, name: str = "") -> dict[str, Any]:
 
 def map_leaves(value: Any, name: str, replace: Callable[[str, Any], Any]) -> Any:
     """`value` with its leaves replaced. Containers in which nothing changes are not copied."""
-    items = _items(value)
+    items = None if type(value) in _COMMON_LEAVES else _items(value)
     if items is None:
         return replace(name, value)
     old = dict(items)

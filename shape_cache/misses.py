@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .call import Call
-from .errors import Frozen, OverLimit
+from .errors import Frozen, OverLimit, Queued
 from .extent import extent
 from .region import Region
 from .settings import Policy
@@ -41,7 +41,9 @@ class MissRecord:
             prefix, remedy = "max_graphs is reached, and ", "Raise max_graphs, or remove a bucket."
         else:
             prefix, remedy = "", None
-        if size:
+        if isinstance(error, Queued):
+            self.cause = f"{size or 'it'} is being built in the background"
+        elif size:
             self.cause = f"{prefix}{size} {'is' if error else 'was'} not warm"
         self.advice = " ".join(filter(None, (remedy, size and _wider(policy)))) or None
 

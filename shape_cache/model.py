@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from typing import Any
 
-from .bucket import Key
+from .background.ledger import Ledger
+from .bucket import Header, Key
 from .discovery import Plan, RegionPlan
 from .environment import Ambient
+from .errors import summary
 from .host import Host
 from .notes import Notes
 from .region import Bucket, Region
 from .settings import Policy, Settings
 from .speeds import Speeds
-from .store import FORMAT, Store
+from .store import FORMAT, Blobs, Listing, Store
+
+
+def refused_by_store(header: Header, error: Exception) -> str:
+    return f"The store did not take the bucket of {header.region_name}, so a restart will lose it ({summary(error)})."
 
 
 class ModelCache:
@@ -24,6 +31,9 @@ class ModelCache:
         self.speeds = Speeds()
         self.last_settings: Settings | None = None  # of its latest run, if there was one since it was removed
         self.used_at = 0.0
+        self._saving = threading.Lock()
+        self.ledger = Ledger()
+        self._unstored: dict[str, tuple[Header, Blobs]] = {}  # background builds that the store has refused
         self._regions: dict[tuple[str, Ambient], Region] = {}
         self._install_keys: dict[Ambient, Key] = {}
 
@@ -52,6 +62,28 @@ class ModelCache:
             region = self._regions.setdefault((plan.id, ambient), Region(plan.name, key))
         return region
 
+    def has(self, region: Region) -> bool:
+        return region in list(self._regions.values())
+
+    def listing(self) -> Listing:
+        listing = self.store.list(self.plan.model_hash)
+        listing.headers += [header for header, _ in list(self._unstored.values())]
+        return listing
+
+    def read(self, header: Header) -> Blobs:
+        return self._unstored[header.id][1] if header.id in self._unstored else self.store.read(header)
+
+    def keep(self, header: Header, blobs: Blobs) -> str | None:
+        """Stores a bucket that is not live. Gives a reason if it stays in memory instead."""
+        self.unusable.pop(header.id, None)
+        try:
+            self.store.write(header, blobs)
+        except OSError as error:
+            self._unstored[header.id] = header, blobs
+            return refused_by_store(header, error)
+        self.save_notes(built=True)
+        return None
+
     def live_buckets(self) -> list[Bucket]:
         return [bucket for region in list(self._regions.values()) for bucket in region.buckets if bucket.program]
 
@@ -59,6 +91,7 @@ class ModelCache:
         """Drops a bucket from this process. Whether it was live."""
         live = any(bucket.header.id == id for bucket in self.live_buckets())
         self.unusable.pop(id, None)
+        self._unstored.pop(id, None)
         for region in list(self._regions.values()):
             with region.lock:
                 for bucket in region.buckets:
@@ -68,7 +101,7 @@ class ModelCache:
 
     def forget_all(self) -> None:
         """The next run starts as the first did."""
-        self._regions, self.unusable, self.last_settings = {}, {}, None
+        self._regions, self.unusable, self._unstored, self.last_settings = {}, {}, {}, None
         self.speeds.clear()
 
     def unsaved_notes(self) -> Notes:
@@ -76,9 +109,9 @@ class ModelCache:
         regions = {self.policy.scope: len({id for id, _ in list(self._regions)})}
         return Notes(self.plan.model_name, self.part, sorted(self.labels.copy()), self.used_at, hits, regions)
 
-    def save_notes(self) -> None:
-        if buckets := self.live_buckets():
-            with contextlib.suppress(OSError):
+    def save_notes(self, *, built: bool = False) -> None:
+        if (buckets := self.live_buckets()) or built:
+            with self._saving, contextlib.suppress(OSError):
                 notes = self.store.read_notes(self.plan.model_hash)
                 notes.add(self.unsaved_notes())
                 self.store.write_notes(self.plan.model_hash, notes)

@@ -1,11 +1,14 @@
-"""All of the pack's dealings with its process: the environment variables that it reads, and the process it starts."""
+"""All of the pack's dealings with its process: the environment variables that it reads, and the processes it starts."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import signal
 import subprocess
 import sys
-from typing import Literal
+from pathlib import Path
+from typing import IO, Literal
 
 Variable = Literal["SHAPE_CACHE_DIR", "CXX", "CC"]
 
@@ -13,6 +16,31 @@ Variable = Literal["SHAPE_CACHE_DIR", "CXX", "CC"]
 def variable(name: Variable) -> str | None:
     """None where it is unset or empty."""
     return os.environ.get(name) or None
+
+
+def announce_data_pointer(address: int) -> None:
+    """A C++ kernel reads this variable when it is loaded. Inductor sets it to the same value for its own."""
+    os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(address)
+
+
+def start_worker(entry: Path, errors: IO[bytes]) -> subprocess.Popen[bytes]:
+    """A fresh Python: a fork would break CUDA, and `multiprocessing` would run the host's main again."""
+    flags = 0
+    if sys.platform == "win32":
+        flags = subprocess.BELOW_NORMAL_PRIORITY_CLASS | subprocess.CREATE_NO_WINDOW
+    # One compiler at a time and no pool of processes, each of which would hold a copy of torch.
+    environment = {**os.environ, "TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
+    command = [sys.executable, *["-s"] * sys.flags.no_user_site, str(entry)]
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors, env=environment, creationflags=flags)
+
+
+def kill_worker(worker: subprocess.Popen[bytes]) -> None:
+    if sys.platform != "win32" and worker.returncode is None:
+        with contextlib.suppress(OSError):  # it has no group until it has started up
+            os.killpg(worker.pid, signal.SIGKILL)  # with its compiler
+    worker.kill()
+    worker.wait()
 
 
 def run_module(module: str, *arguments: str, inductor_folder: str) -> int:

@@ -39,6 +39,7 @@ class RunRecord:
     frozen: bool = False
     built: int = 0
     restored: int = 0
+    queued_builds: bool = False  # whether it has left builds to the background, none of which has failed
     compiled_calls: int = 0
     eager_calls: int = 0
     wait_seconds: float = 0.0

@@ -5,10 +5,11 @@ from __future__ import annotations
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from .bucket import Header, Key
 from .call import Call
-from .compiler import Program, Trace
+from .compiler import Binding, Program, Trace
 from .trie import GraphTrie
 
 # Traces beyond one a bucket. A block whose guards fail on every call must not be traced for ever.
@@ -21,10 +22,26 @@ _FAILED_SHAPES = 3  # after a block has failed to trace at this many shapes, the
 class Bucket:
     header: Header
     program: Program | None = None  # None while it is only in the store
+    binding: Binding | None = None
+    opened: bool = False  # whether its file has been read for a binding
     unsaved: bool = False
     verified: set[bool] = field(default_factory=set)  # at batch 1 (True), above it (False)
     hits: int = 0
     saved_hits: int = 0  # those that are in the store's notes
+
+    def takes(self, call: Call) -> bool:
+        """Whether its binding accepts a call that it covers."""
+        return self.binding is not None and self.binding.accepts(call.as_traced(self.header.fused_norms).shared_frame)
+
+
+class Case(Protocol):
+    """A call, or what is kept of one."""
+
+    @property
+    def signature(self) -> Hashable: ...
+
+    @property
+    def circumstances(self) -> Hashable: ...
 
 
 class Region:
@@ -35,6 +52,9 @@ class Region:
         self.lock = threading.RLock()
         self.traces: list[Trace] = []
         self.backed_because: str | None = None  # why an unbacked batch is not tried again
+        self.retired: list[tuple[Bucket, str]] = []  # those that are not to be built again, and why
+        self.no_worker_because: str | None = None  # why a worker's build would not be this process's
+        self.in_job_because: str | None = None  # why only a real call can build it
         self._trace_failures: dict[Hashable, dict[Hashable, str]] = {}
         self._set_buckets([])
 
@@ -45,13 +65,15 @@ class Region:
             if len(remembered) >= _REMEMBERED_SHAPES:
                 remembered.clear()
             buckets = [bucket for bucket in self.buckets if bucket.header.coverage.covers(call.shapes)]
+            buckets.sort(key=lambda bucket: not bucket.header.favourite)
             remembered[call.signature] = buckets
         return buckets
 
     def refresh(self, stored: list[Header]) -> None:
         """Takes in what the store holds now, and drops traces that torch has forgotten."""
-        live = {bucket.header.id: bucket for bucket in self.buckets if bucket.program}
-        known = {header.id: Bucket(header) for header in stored if header.key == self.key} | live
+        old = {bucket.header.id: bucket for bucket in self.buckets}
+        known = {header.id: old.get(header.id) or Bucket(header) for header in stored if header.key == self.key}
+        known |= {id: bucket for id, bucket in old.items() if bucket.program}
         if known.keys() != {bucket.header.id for bucket in self.buckets}:
             self._set_buckets(list(known.values()))
         self.traces = [trace for trace in self.traces if trace.alive]
@@ -66,11 +88,11 @@ class Region:
     def spare_traces(self) -> int:
         return SPARE_TRACES + sum(bucket.program is not None for bucket in self.buckets) - len(self.traces)
 
-    def trace_failure(self, call: Call) -> str | None:
+    def trace_failure(self, call: Case) -> str | None:
         failures = self._trace_failures.get(call.circumstances, {}) if self._trace_failures else {}
         return next(iter(failures.values())) if len(failures) >= _FAILED_SHAPES else failures.get(call.signature)
 
-    def remember_trace_failure(self, call: Call, reason: str) -> None:
+    def remember_trace_failure(self, call: Case, reason: str) -> None:
         if len(self._trace_failures) >= _REMEMBERED_SHAPES:
             self._trace_failures.clear()
         self._trace_failures.setdefault(call.circumstances, {})[call.signature] = reason

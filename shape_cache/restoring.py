@@ -4,32 +4,53 @@ from __future__ import annotations
 
 from .bucket import Header
 from .call import Call
-from .compiler import Program, Trace
+from .compiler import Binding, Program, Trace
 from .errors import Miss, summary
+from .making import BINDING, policy_for
 from .region import Bucket, Region
 from .run import Run
 from .store import UnreadableBucket
 
 
 def restore(run: Run, region: Region, call: Call) -> bool:
-    """Whether the call now has a trace that accepts it and a live bucket for that trace's graph."""
-    if _connect(run, region, call):
-        return True
-    for candidate in region.covering(call):
-        _trace_like(run, region, call, candidate.header)
-        if _connect(run, region, call):
+    """Whether the call now has a live bucket, and a binding or a trace that leads to it."""
+    candidates = run.candidates(region, call)
+    for bucket in candidates:
+        if bucket.header.favourite and not bucket.opened and not _connect(run, region, call, bucket):
+            _trace_like(run, region, call, bucket.header)
+    for untraced in (None, *candidates):
+        if untraced and untraced in region.buckets:
+            _trace_like(run, region, call, untraced.header)
+        if any(_connect(run, region, call, bucket) for bucket in run.candidates(region, call)):
             return True
     return False
 
 
-def _connect(run: Run, region: Region, call: Call) -> bool:
-    return any(
-        trace.digest == bucket.header.graph
-        and trace.accepts(call.frame())
-        and (bucket.program or _load(run, region, bucket))
-        for bucket in region.covering(call)
-        for trace in region.traces
-    )
+def _connect(run: Run, region: Region, call: Call, bucket: Bucket) -> bool:
+    blobs = None
+    try:
+        if not bucket.opened:
+            blobs = run.model.read(bucket.header)
+            bucket.binding, bucket.opened = Binding.parse(blobs.get(BINDING)), True
+        frame = call.as_traced(bucket.header.fused_norms).shared_frame
+        traces = (trace for trace in region.traces if trace.digest == bucket.header.graph)
+        if not (bucket.takes(call) or any(trace.accepts(frame) for trace in traces)):
+            return False
+        if bucket.program is None:
+            with run.doing("restoring", region):
+                bucket.program = Program.restored(blobs or run.model.read(bucket.header))
+            run.made_live(region, bucket.header, built=False)
+        return True
+    except UnreadableBucket as error:
+        reason = str(error)
+    except Exception as error:
+        if isinstance(error, Miss) or run.model.host.must_raise(error):
+            raise
+        reason = f"A stored bucket of {region.name} cannot be restored ({summary(error)})."
+        run.model.unusable[bucket.header.id] = reason
+    run.skip_stored(bucket.header, reason)
+    region.drop(bucket)
+    return False
 
 
 def _trace_like(run: Run, region: Region, call: Call, header: Header) -> None:
@@ -37,7 +58,7 @@ def _trace_like(run: Run, region: Region, call: Call, header: Header) -> None:
 
     At other sizes, some that are equal or 1 by chance could give another.
     """
-    example = call.resized(header.coverage.example)
+    example = call.as_traced(header.fused_norms).resized(header.coverage.example)
     frame = example.frame()
     earlier = [trace for trace in region.traces if trace.made_for == header.id]
     if any(trace.accepts(frame) for trace in earlier):
@@ -46,7 +67,9 @@ def _trace_like(run: Run, region: Region, call: Call, header: Header) -> None:
         raise Miss(failure)
     if earlier and region.spare_traces <= 0:
         raise Miss("something that it reads keeps changing, so it is not traced again")
-    trace = Trace(run.settings.policy, call.scratch(run.settings.scope), made_for=header.id)
+    trace = Trace(
+        policy_for(run.settings.policy, header.favourite), call.scratch(run.settings.scope), made_for=header.id
+    )
     try:
         with run.doing("restoring", region):
             trace.record(frame, example.shapes, header.coverage.unbacked, build=False)
@@ -54,22 +77,3 @@ def _trace_like(run: Run, region: Region, call: Call, header: Header) -> None:
         region.remember_trace_failure(call, str(miss))
         raise
     region.traces = [*region.traces, trace]
-
-
-def _load(run: Run, region: Region, bucket: Bucket) -> bool:
-    try:
-        with run.doing("restoring", region):
-            bucket.program = Program.restored(run.model.store.read(bucket.header))
-    except UnreadableBucket as error:
-        reason = str(error)
-    except Exception as error:
-        if run.model.host.must_raise(error):
-            raise
-        reason = f"A stored bucket of {region.name} cannot be restored ({summary(error)})."
-        run.model.unusable[bucket.header.id] = reason
-    else:
-        run.made_live(region, bucket.header, built=False)
-        return True
-    run.skip_stored(bucket.header, reason)
-    region.drop(bucket)
-    return False

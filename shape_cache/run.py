@@ -6,12 +6,15 @@ import contextlib
 import logging
 import threading
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+from .background.builder import Builder
+from .background.ledger import Batch
 from .bucket import Header
 from .call import Call
 from .discovery import RegionPlan
-from .errors import Miss, MissError, NotWarm, OverLimit, summary
+from .errors import Miss, MissError, NotWarm, OverLimit, Queued, summary
 from .meter import Meter
 from .misses import MissRecord
 from .model import ModelCache
@@ -27,9 +30,16 @@ _KEPT_REASONS = 32
 
 
 class Run:
-    def __init__(self, model: ModelCache, settings: Settings, **origin: Any) -> None:
+    def __init__(
+        self, model: ModelCache, settings: Settings, builder: Builder, *, warming: bool = False, **origin: Any
+    ) -> None:
         """`origin` has the fields of its record that only the host knows."""
-        self.model, self.settings = model, settings
+        self.model, self.settings, self.builder = model, settings, builder
+        self.began = model.ledger.now()
+        self.batch: Batch | None = None  # the builds that it has queued
+        self.warming = warming  # a warm-up is never frozen, and waits for its builds
+        self.last_miss: str | None = None
+        self.favouring = False  # in a warm-up of a favourite size, only a favourite bucket will do
         self.record = RunRecord(model.plan.model_hash, model.plan.model_name, settings, **origin)
         self.meter = Meter(self.record, model.speeds)
         model.last_settings, model.used_at = settings, self.record.started_at
@@ -50,15 +60,41 @@ class Run:
         with self._lock:
             if self.warmup is None:  # Only a call shows the device. The answer then holds for the whole run.
                 self.warmup = Warmup(self.model, self.model.install_key(call.ambient), self.note)
-                self.record.frozen = self.warmup.begin(self.settings, self.stored_headers)
+                settings = replace(self.settings, freeze_after_warmup=False) if self.warming else self.settings
+                self.record.frozen = self.warmup.begin(settings, self.stored_headers, self.awaits_builds)
         return self.model.region(plan, call.ambient)
+
+    @property
+    def awaits_builds(self) -> bool:
+        """Whether earlier runs have asked for buckets that this one does not get."""
+        return self.model.ledger.is_waiting or bool(self.model.ledger.unseen(self.began))
+
+    def candidates(self, region: Region, call: Call) -> list[Bucket]:
+        """The buckets that cover the call, favourites first."""
+        buckets = region.covering(call)
+        return [bucket for bucket in buckets if bucket.header.favourite] if self.favouring else buckets
+
+    def queued(self) -> Batch:
+        with self._lock:
+            if self.batch is None:
+                self.batch, self.record.queued_builds = Batch(self.note, self._fail_build), True
+            return self.batch
+
+    def _fail_build(self, reason: str) -> None:
+        """Perhaps long after the run has ended."""
+        self.note(f"{reason}.")
+        self.record.queued_builds = False
+        for miss in self.record.misses.copy():
+            if miss.detail.startswith(Queued.WORDS):
+                miss.cause = reason
 
     def stored_headers(self) -> list[Header]:
         """The model's buckets in the store, which is listed at most once in a run."""
         with self._lock:
             if self._stored is None:
-                listing = self.model.store.list(self.model.plan.model_hash)
-                self._stored = listing.headers
+                listing = self.model.listing()
+                unseen = {delivery.header.id for delivery in self.model.ledger.unseen(self.began)}
+                self._stored = [header for header in listing.headers if header.id not in unseen]
                 for problem in listing.problems:
                     self.note(problem)
             for header in self._stored:
@@ -74,7 +110,7 @@ class Run:
     @contextlib.contextmanager
     def remembering_misses(self, call: Call) -> Iterator[None]:
         """A block that has missed with these shapes misses at once for the rest of the run."""
-        key = (id(call.block), call.signature)
+        key = (id(call.block), call.signature, self.favouring)
         if key in self._misses:
             kind, reason = self._misses[key]
             raise kind(reason)
@@ -122,12 +158,12 @@ class Run:
         else:
             miss = f"an error came up on the way to its bucket ({summary(error)})"
             log.debug("Dispatch failed", exc_info=error)
-        stops = self.settings.on_miss == "error" and (self.frozen or isinstance(error, OverLimit))
+        stops = self.settings.on_miss == "error" and not self.warming and (self.frozen or isinstance(error, OverLimit))
         record = self._count_miss(name, "stopped" if stops else "eager", miss)
-        if record and region and call and isinstance(error, NotWarm):
+        if record and region and call and isinstance(error, (NotWarm, Queued)):
             try:
                 record.explain(region, call, self.model.policy, self.meter.workload, error)
-                record.draw_tree(region, call, error.steps)
+                record.draw_tree(region, call, error.steps if isinstance(error, NotWarm) else None)
             except Exception:  # the job finishes, if with a plainer record
                 log.debug("A miss could not be explained", exc_info=True)
         if stops:
@@ -138,7 +174,8 @@ class Run:
                 f"Set on_miss to 'eager' to run it uncompiled, or {remedy} to build it."
             ) from None
         self.meter.count(compiled=False)
-        self.note(f"{name} ran eagerly: {miss}.")
+        self.last_miss = f"{name} ran eagerly: {miss}"
+        self.note(f"{self.last_miss}.")
 
     def _count_miss(self, name: str, outcome: str, detail: str) -> MissRecord | None:
         """The miss's record, if this call is the first like it."""
@@ -162,10 +199,15 @@ class Run:
 def finish(runs: Iterable[Run], *, succeeded: bool, counts: bool = True) -> None:
     """Ends the runs of one job. Nodes that share a model hash and policy count the job once."""
     counted = set()
-    for run in runs:
+    for run in sorted(runs, key=lambda run: run.batch is None):
+        count_run = None
         if succeeded and counts and run.warmup and run.warmup.name not in counted:
             counted.add(run.warmup.name)
-            run.warmup.count_run()
+            count_run = run.warmup.count_run
+        if run.batch:
+            run.model.ledger.close(run.batch, count_run)
+        elif count_run:
+            count_run()
         if succeeded and not (run.record.compiled_calls or run.record.eager_calls):
             idle = "none of its blocks was called" if run.model.plan.regions else "it has no part that a graph can take"
             run.note(f"Nothing was compiled: {idle}.")

@@ -16,16 +16,20 @@ from torch import Tensor, nn
 from .compiler.modules import has_hooks, mapped_copy, shallow_copy, unhooked_view, weightless_copy
 from .errors import Miss
 from .host import Host
-from .layers import HiddenWeight
+from .layers import UNFUSED, HiddenWeight
 from .layout import standard_alias
 
 _HIDDEN = HiddenWeight()
 
 
 class Twin:
-    def __init__(self, block: nn.Module, forward: Any, host: Host, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, block: nn.Module, forward: Any, host: Host, device: torch.device, dtype: torch.dtype, fused_norms: bool
+    ) -> None:
         """`forward` is what the block would run without Shape Cache; `dtype` is the one it computes in."""
         self._host, self._device, self._dtype = host, device, dtype
+        self.fused_norms = fused_norms
+        self.has_patched_norm = False  # then only a twin without `fused_norms` will do
         self.layers: dict[str, nn.Module] = {}  # the live layers behind the stand-ins, by path
         self.patched: set[str] = set()  # those with a hook or a replaced forward
         self.module = (
@@ -35,7 +39,13 @@ class Twin:
 
     def _stand_in(self, layer: nn.Module, path: str) -> nn.Module:
         cls = self._host.stand_in(layer)
-        if has_hooks(layer) or not is_class_method(layer, "forward", layer.forward):
+        is_patched = has_hooks(layer) or (
+            "forward" in vars(layer) and not is_class_method(layer, "forward", layer.forward)
+        )
+        if cls in UNFUSED and (is_patched or not self.fused_norms):
+            cls = UNFUSED[cls]
+            self.has_patched_norm |= is_patched
+        if is_patched:
             if not getattr(cls, "calls_layer", False):
                 raise Miss(f"a patch runs inside it (on {path}, whose arithmetic is in the graph)")
             self.patched.add(path)

@@ -24,20 +24,23 @@ class Warmup:
         self._model, self._install, self._note = model, install, note
         self.name = (model.plan.model_hash, digest(install))
 
-    def begin(self, settings: Settings, stored: Callable[[], list[Header]]) -> bool:
-        """Whether the run that starts now is frozen."""
+    def begin(self, settings: Settings, stored: Callable[[], list[Header]], awaits_builds: bool) -> bool:
+        """Whether the run that starts now is frozen. Buckets that are on their way count as there."""
         freeze = settings.freeze_after_warmup
         if is_frozen(settings, warm=False, runs=0):
             return True
         live = [bucket.header for bucket in self._model.live_buckets()]
-        if not (self._any_usable(live) or self._any_usable(stored())):
+        if not (awaits_builds or self._any_usable(live) or self._any_usable(stored())):
             self._write(0)  # from here on, a missing count means a lost one
             if freeze:
                 self._note("Freeze is on, but this model has no usable bucket, so it warms up afresh.")
             return False
         if not freeze:
             return False
+        uncounted = self._model.ledger.uncounted_runs
         count = self._model.store.read_runs(*self.name)
+        if count is not None and uncounted:  # no write, which could undo one of the builder's
+            return is_frozen(settings, warm=True, runs=count + uncounted)
         # A count that cannot be kept would never reach `warmup_runs`, and freeze would never hold.
         return is_frozen(settings, warm=True, runs=count) or not self._write(count or 0)
 

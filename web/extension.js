@@ -7,6 +7,11 @@ import { PARTS } from "./graph.js";
 import { addReport, addStatus, followFeed, refillReports } from "./node_widgets.js";
 import { PANEL_ID, Panel } from "./panel.js";
 
+const REPORTS = {
+  ShapeCacheReport: "After a job, this says how it ran.",
+  ShapeCacheWarmUp: "After the warm-up, this says which sizes are covered.",
+};
+
 app.registerExtension({
   name: "ShapeCache",
 
@@ -33,8 +38,8 @@ app.registerExtension({
     if (Object.hasOwn(PARTS, node.comfyClass)) {
       foldAdvanced(node);
       addStatus(node);
-    } else if (node.comfyClass === "ShapeCacheReport") {
-      addReport(node);
+    } else if (Object.hasOwn(REPORTS, node.comfyClass)) {
+      addReport(node, REPORTS[node.comfyClass]);
     }
   },
 

@@ -1,7 +1,7 @@
 // What the server knows, kept fresh for the nodes and the panel.
 //
 // It asks and is not told: a cached node sends no event, and a page that was just loaded has missed them all. It asks
-// only while something shows the answer, and repeatedly only while ComfyUI has a job or does not answer.
+// only while something shows the answer, and repeatedly only while ComfyUI has a job or a build, or does not answer.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { call } from "./server.js";
@@ -53,7 +53,8 @@ class Feed {
       this.error = error.message;
     }
     this.#asking = false;
-    if (this.#stale || this.error || this.data.busy) this.#schedule(this.error && !this.#stale ? RETRY_MS : POLL_MS);
+    const isBusy = this.data?.busy || this.data?.background.length;
+    if (this.#stale || this.error || isBusy) this.#schedule(this.error && !this.#stale ? RETRY_MS : POLL_MS);
     for (const listener of this.#listeners) listener.update();
   }
 
@@ -61,7 +62,10 @@ class Feed {
     const [stale, workflow] = [this.#stale || this.error, app.rootGraph.id];
     this.#stale = false;
     const live = await call(`nodes?workflow_id=${encodeURIComponent(workflow)}`);
-    const progress = JSON.stringify(live.running.map((run) => [run.started_at, run.built, run.restored]));
+    const progress = JSON.stringify([
+      live.running.map((run) => [run.started_at, run.built, run.restored]),
+      live.background.map((build) => [build.model_hash, build.number]),
+    ]);
     const same = !stale && progress === this.#progress;
     const listing = same ? {} : { ...(await call("models")), version: (this.data?.version ?? 0) + 1 };
     this.#progress = progress;

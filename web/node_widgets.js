@@ -1,4 +1,4 @@
-// The status box of a Compile node, and the text of a Report node.
+// The status box of a Compile node, and the text of a Report or Warm-up node.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { el, fill, iconButton, progressBar } from "./dom.js";
@@ -27,8 +27,8 @@ export function addStatus(node) {
   for (const hook of ["onWidgetChanged", "onConnectionsChange"]) after(node, hook, () => setTimeout(showAll));
 }
 
-export function addReport(node) {
-  const box = el("div", { class: "sc sc-status sc-report" }, "After a job, this says how it ran.");
+export function addReport(node, placeholder) {
+  const box = el("div", { class: "sc sc-status sc-report" }, placeholder);
   addBox(node, "shape_cache_report", box);
   reports.set(node, box);
   after(node, "onExecuted", (output) => fill(box, output?.text));
@@ -85,7 +85,7 @@ function statusAt(place, last) {
   if (feed.error) return { state: "unknown", title: "Unknown", line: feed.error };
   if (!feed.data) return { state: "unknown", title: "Asking the server", line: "" };
   const settings = Object.fromEntries(place.node.widgets.map(({ name }) => [name, valueOf(place, name)]));
-  return nodeStatus({ part: PARTS[place.node.comfyClass], file: loaderFile(place), settings }, last, feed.data.models);
+  return nodeStatus({ part: PARTS[place.node.comfyClass], file: loaderFile(place), settings }, last, feed.data);
 }
 
 function show(view, status) {

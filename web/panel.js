@@ -6,7 +6,7 @@ import { doctorSection } from "./panel_doctor.js";
 import { modelsSection } from "./panel_models.js";
 import { runsSection } from "./panel_runs.js";
 import { call } from "./server.js";
-import { runStatus } from "./status.js";
+import { buildStatus, runStatus } from "./status.js";
 
 export const PANEL_ID = "shape-cache";
 const FIRST_RUNS = 30;
@@ -83,10 +83,15 @@ export class Panel {
       feed.refresh();
     };
     const remove = (question, route, body) => this.#remove(question, route, body);
-    const { running, models, store } = feed.data ?? {};
+    const { running = [], background = [], models, store } = feed.data ?? {};
+    const nameOf = (build) => models.find((model) => model.model_hash === build.model_hash)?.labels.at(-1);
+    const now = [
+      ...running.map((run) => [runStatus(run), run.label ?? run.architecture]),
+      ...background.map((build) => [buildStatus(build), nameOf(build)]),
+    ];
 
     this.#section("error", [error, doctor.value?.ok], () => this.#warning(error, doctor.value));
-    this.#section("now", [running, error], () => !error && running?.map(runningBox));
+    this.#section("now", [now, error], () => !error && now.map(runningBox));
     this.#section("runs", [ended, hasOlder], () => ended && runsSection(ended, this.#folds, hasOlder && showOlder));
     this.#section("models", [models, store], () => models && modelsSection(models, store, this.#folds, remove));
     this.#section("doctor", doctor, () => !doctor.error && doctorSection(doctor.value, this.#folds));
@@ -118,13 +123,12 @@ export class Panel {
   }
 }
 
-function runningBox(run) {
-  const { state, title, line, progress } = runStatus(run);
+function runningBox([{ state, title, line, progress }, name]) {
   return el(
     "div",
     { class: "sc-card", "data-state": state },
     el("div", { class: "sc-row" }, el("span", { class: "sc-dot" }), el("strong", {}, title)),
-    el("p", { class: "sc-muted" }, run.label ?? run.architecture),
+    el("p", { class: "sc-muted" }, name),
     el("p", {}, line),
     progress !== undefined && progressBar(progress),
   );

@@ -78,7 +78,7 @@ function bucketRow(bucket, model_hash, remove) {
     hint: "The next job that needs it builds it again, or runs those blocks eagerly if the model is frozen.",
   };
   const size = bucket.bytes === null ? "not on disk" : bytes(bucket.bytes);
-  const facts = [count(bucket.hits, "hit"), `built in ${duration(bucket.build_seconds)}`, size];
+  const facts = [...(bucket.favourite ? ["favourite"] : []), count(bucket.hits, "hit"), `built in ${duration(bucket.build_seconds)}`, size];
   const body = { model_hash, bucket_id: bucket.id };
   return el(
     "div",

@@ -13,7 +13,7 @@ const WAITS = {
  * `node` has its `part`, the `file` of its loader if that is known, and its `settings` as they are now.
  * `last` is its entry in the nodes route, if it has one. Gives `state`, `title`, `line`, and in a wait `progress`.
  */
-export function nodeStatus(node, last, models) {
+export function nodeStatus(node, last, { models, background }) {
   const run = last?.run;
   if (run?.state === "running") return runStatus(run);
   if (last?.last_job === "skipped") {
@@ -29,6 +29,8 @@ export function nodeStatus(node, last, models) {
   const known = Object.entries(node.settings).filter(([, value]) => value !== undefined);
   const settings = { ...DEFAULT_POLICY, warmup_runs: 1, ...run?.settings, ...Object.fromEntries(known) };
   const entry = model?.policies.find(({ policy }) => samePolicy(policy, settings));
+  const build = background.find((item) => item.model_hash === model?.model_hash && samePolicy(item.policy, settings));
+  if (build) return buildStatus(build);
   const warm = entry?.warm ?? false;
   // As `is_frozen` in shape_cache/warmup.py.
   const missing = settings.warmup_runs - (entry?.runs ?? Infinity);
@@ -41,6 +43,8 @@ export function nodeStatus(node, last, models) {
   if (!(sameFile && model && samePolicy(run.settings, settings))) return { state, title, line: outlook(state, entry) };
   const line = `${last.last_job === "cached" ? "ComfyUI had the last job cached. Before" : "Last job"} · ${run.summary}`;
   const wouldRecur = ["freeze_after_warmup", "warmup_runs", "max_graphs"].every((n) => settings[n] === run.settings[n]);
+  const isBuiltSince = warm && run.queued_builds;
+  if (isBuiltSince) return { state, title, line: outlook(state, entry) };
   if (run.eager_calls && wouldRecur) {
     return { state: "eager", title: run.compiled_calls ? "Partly eager" : "Eager", line };
   }
@@ -51,16 +55,25 @@ export function nodeStatus(node, last, models) {
 /** For a run that is under way. */
 export function runStatus({ activity, summary, frozen, eager_calls, compiled_calls }) {
   if (activity) {
-    const { phase, region, number, regions, seconds } = activity;
+    const { phase, seconds } = activity;
     return {
       state: "building",
       title: `${WAITS[phase] ?? capital(phase)}, ${elapsed(seconds)}`,
-      line: regions > 1 ? `${region}, part ${number} of ${regions}` : region,
-      progress: (number - 0.5) / regions,
+      ...partOf(activity),
     };
   }
   const state = eager_calls ? "eager" : frozen ? "frozen" : compiled_calls ? "warm" : "cold";
   return { state, title: "Running", line: `This job · ${summary}` };
+}
+
+/** For a build that no job waits for. */
+export function buildStatus(build) {
+  const title = build.seconds === null ? "Waiting to build" : `Building in the background, ${elapsed(build.seconds)}`;
+  return { state: "building", title, ...partOf(build) };
+}
+
+function partOf({ region, number, regions }) {
+  return { line: regions > 1 ? `${region}, part ${number} of ${regions}` : region, progress: (number - 0.5) / regions };
 }
 
 function outlook(state, entry) {

@@ -1,17 +1,20 @@
 """Tracing, building and running graphs. All use of torch's private API is in this package.
 
 The path of a build: `trace` (Dynamo and its guards), `graph` (what was traced), `assumptions` (what
-it needs of the sizes), `inductor` (code generation), `program` (the result, live or from a store).
+it needs of the sizes), `inductor` (code generation), `program` (the result, live or from a store),
+`guards` and `binding` (how a call reaches it with no trace).
 """
 
-from .frame import Frame
+from .binding import Binding
+from .frame import REJECTED, Frame
 from .opaque import raised_outside_graph, serving, watching_writes
 from .program import Program
-from .trace import REJECTED, Built, Trace
+from .trace import Built, Trace
 from .versions import matmul_precision, unbacked_obstacle
 
 __all__ = [
     "REJECTED",
+    "Binding",
     "Built",
     "Frame",
     "Program",

@@ -42,6 +42,7 @@ class Assumptions:
             if not isinstance(size, int):
                 self._names.setdefault(size, name)
         self._fix_other_sizes(graph)
+        self.complete = True  # whether the coverage has said all that is assumed of the arguments' sizes
 
     def coverage(self, unbacked: list[str]) -> Coverage:
         guarded = {self._frame.name_of(guard.originating_source) for guard in self._guards}
@@ -94,6 +95,7 @@ class Assumptions:
     def _encoded(self, expression: Any, start: list[Any]) -> Iterator[Expression]:
         symbols = expression.free_symbols
         if not (symbols or start) or not symbols <= self._names.keys():
+            self.complete &= not start and not symbols & self._names.keys()
             return  # settled, or about something other than the arguments: Dynamo or the graph checks it
         try:
             yield [*start, self._encode(expression)] if start else self._encode(expression)

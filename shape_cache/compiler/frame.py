@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+REJECTED = object()  # the result of a call that the guards turned away
+
 
 @dataclass
 class Frame:
@@ -15,6 +17,10 @@ class Frame:
     kwargs: dict[str, Any]
     tensors: dict[str, Tensor]  # by leaf name
     names: dict[tuple[str, Any], str]  # ("args", 0) or ("kwargs", "x") -> the argument's name
+
+    def argument(self, name: str | None) -> Any:
+        places = (place for place, other in self.names.items() if other == name)
+        return next((getattr(self, kind)[key] for kind, key in places), None)
 
     def name_of(self, source: Any) -> str | None:
         """The dotted name of what a Dynamo source points at: `vec.0.shift`, `block.scale`; None for a global."""

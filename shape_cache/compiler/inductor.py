@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +11,13 @@ from torch import fx
 
 from ..errors import Miss
 from .program import Program
+from .rewrites import gelu
 from .versions import patched
 
 _MODES = {"default": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
 
-def build(graph: fx.GraphModule, inputs: Sequence[Any], mode: str, *, unbacked: bool) -> Program:
+def build(graph: fx.GraphModule, inputs: Sequence[Any], mode: str, decompositions: Any, *, unbacked: bool) -> Program:
     """Only Inductor's generated module is kept, without AOTAutograd's run-time wrappers around it.
 
     Those have nothing to do for a graph of plain tensors that records no gradients and changes no
@@ -23,6 +25,7 @@ def build(graph: fx.GraphModule, inputs: Sequence[Any], mode: str, *, unbacked: 
     """
     from torch._functorch import config as autograd_config
     from torch._inductor import compile_fx, config
+    from torch._inductor.decomposition import select_decomp_table
 
     counts = [_counts(graph)]
     generated: list[Any] = []
@@ -48,7 +51,9 @@ def build(graph: fx.GraphModule, inputs: Sequence[Any], mode: str, *, unbacked: 
         ),
         config.patch({**torch._inductor.list_mode_options(_MODES[mode]), "triton.cudagraphs": False}),
     ):
-        compile_fx.compile_fx(graph, inputs, inner_compile=generate)
+        table = {**select_decomp_table(), **(decompositions or {})}
+        table[torch.ops.aten.gelu.default] = functools.partial(gelu, table[torch.ops.aten.gelu.default])
+        compile_fx.compile_fx(graph, inputs, inner_compile=generate, decompositions=table)
         if len(generated) != 1 or not getattr(generated[0], "source_code", None):
             raise Miss("it computes nothing that Inductor could compile")
         (code,) = generated

@@ -16,6 +16,16 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Several times as quick as `named_children`."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def is_blank(hooks: object) -> bool:
+    """Whether these are the hooks of a `weightless_copy`."""
+    return isinstance(hooks, dict) and any(hooks is blank for blank in _EMPTY_MODULE.values())
+
+
 def is_compiled(module: nn.Module) -> bool:
     """Whether `torch.compile` has wrapped this module, or compiled it in place."""
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
@@ -24,7 +34,7 @@ def is_compiled(module: nn.Module) -> bool:
 def shallow_copy(module: nn.Module) -> nn.Module:
     """A second object with the same attributes, children and weights."""
     copy = object.__new__(type(module))
-    vars(copy).update(vars(module))
+    object.__setattr__(copy, "__dict__", vars(module).copy())
     return copy
 
 
@@ -44,10 +54,10 @@ def mapped_copy(
 def weightless_copy(layer: nn.Module, cls: type[nn.Module], **attributes: Any) -> nn.Module:
     """An object of `cls` with the layer's configuration, and none of its weights, children or hooks."""
     copy = object.__new__(cls)
-    state = vars(copy)
-    state.update(vars(layer))
+    state = vars(layer).copy()
     state.update(_EMPTY_MODULE, training=layer.training, **attributes)
     state.pop("forward", None)
+    object.__setattr__(copy, "__dict__", state)
     return copy
 
 

@@ -30,8 +30,8 @@ def opaque(kind: str, target: str, tensors: list[Tensor], shape: list[int], dtyp
 
 
 @contextlib.contextmanager
-def serving(server: Server) -> Iterator[None]:
-    """Has `server` answer the opaque operations of graphs that this thread runs."""
+def serving(server: Server | None) -> Iterator[None]:
+    """Has `server` answer the opaque operations of graphs that this thread runs. With None they give zeros."""
     token = _server.set(server)
     try:
         yield
@@ -53,15 +53,18 @@ def watching_writes(tensor: Tensor, objection: str) -> Iterator[Tensor]:
 
 def raised_outside_graph(error: Exception) -> bool:
     """Whether the error comes from an opaque operation, and so from the host's layer or a patch."""
-    return any(frame.f_code is _server_code for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(frame.f_code is run_opaque.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _run(
     tensors: list[Tensor], kind: str, target: str, shape: list[int], dtype: torch.dtype, autocast: torch.dtype | None
 ) -> Tensor:
+    server = _server.get()
+    if server is None:
+        return tensors[0].new_zeros(shape, dtype=dtype)
     # A compiled graph runs with autocast off.
     with contextlib.nullcontext() if autocast is None else torch.autocast(tensors[0].device.type, autocast):
-        result = _server.get()(kind, target, tensors)
+        result = server(kind, target, tensors)
     if (result.dtype, result.device, list(result.shape)) != (dtype, tensors[0].device, shape):
         raise TypeError(
             f"{target if kind == 'layer' else kind} returned {result.dtype} {list(result.shape)} on {result.device}, "
@@ -89,5 +92,5 @@ if not hasattr(torch.ops.shape_cache, "opaque"):
     _library.impl("opaque", _run, "CompositeExplicitAutograd")
     torch.library.register_fake("shape_cache::opaque", _fake, lib=_library)
 
-_server_code = vars(torch.ops.shape_cache.opaque).setdefault("code", _run.__code__)
-_server: ContextVar[Server] = vars(torch.ops.shape_cache.opaque).setdefault("server", ContextVar("server"))
+run_opaque = vars(torch.ops.shape_cache.opaque).setdefault("run", _run)
+_server: ContextVar[Server | None] = vars(torch.ops.shape_cache.opaque).setdefault("server", ContextVar("server"))

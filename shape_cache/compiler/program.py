@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..store import Blobs
 from .kernels import BuiltKernels, StoredKernels
+from .opaque import run_opaque
 
 _ALIGNMENT = 16  # bytes; generated GPU code assumes it of every input
 
@@ -24,8 +25,9 @@ class Program:
     def __init__(self, source: str, constants: dict[str, Tensor], kernels: BuiltKernels | StoredKernels) -> None:
         self._source, self._constants, self._kernels = source, constants, kernels
         module = ModuleType("shape_cache_program")
-        vars(module)["async_compile"] = kernels
-        _Loader(source).exec_module(module)
+        vars(module).update(async_compile=kernels, run_opaque=run_opaque)
+        # The way through torch's dispatcher and back into Python costs more than a small layer does.
+        _Loader(source.replace("= torch.ops.shape_cache.opaque.default(", "= run_opaque(")).exec_module(module)
         vars(module).update(constants)
         self._call = module.call
 

@@ -1,7 +1,8 @@
-"""Torch functions that would turn a symbolic size into a constant, written so that they do not."""
+"""Torch functions written another way: to keep a size symbolic, or to run faster."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -16,6 +17,14 @@ class KeepSizesSymbolic(TorchFunctionMode):
         if func is Tensor.unflatten:  # under a mode, torch 2.9 cannot trace the method
             func = torch.unflatten
         return (_linspace if func is torch.linspace else func)(*args, **(kwargs or {}))
+
+
+def gelu(usual: Any, input: Tensor, approximate: str = "none") -> Any:
+    """On a CPU tanh costs twice what exp does, and (1 + tanh(u)) / 2 is exactly sigmoid(2u)."""
+    if approximate != "tanh" or not input.is_cpu:
+        return usual(input, approximate=approximate)
+    x = input.to(torch.promote_types(input.dtype, torch.float32))
+    return (x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))).to(input.dtype)
 
 
 def _linspace(start: Any, end: Any, steps: int, *, dtype: torch.dtype | None = None, **options: Any) -> Tensor:

@@ -28,15 +28,15 @@ from ..trie import Step
 from . import graph as graphs
 from . import inductor
 from .assumptions import Assumptions
+from .binding import Binding
 from .effects import Overwrites, check_no_python_effects
-from .frame import Frame
+from .frame import REJECTED, Frame
+from .guards import Guards, result_form
 from .program import Program
 from .rewrites import KeepSizesSymbolic
 from .versions import mark_unbacked_batch, patched
 
 log = logging.getLogger("shape_cache")
-
-REJECTED = object()  # the result of a call that the guards turned away
 
 _REWRITE = False  # each trace has its own copy of the globals that `_entry` reads
 _program: ContextVar[Program | None] = ContextVar("program", default=None)
@@ -62,6 +62,7 @@ def _entry(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 class Built:
     program: Program
     coverage: Coverage
+    binding: Binding | None = None
 
 
 class Trace:
@@ -69,8 +70,11 @@ class Trace:
     steps: list[Step]
     overwrites: Overwrites
 
-    def __init__(self, policy: Policy, scratch: str | None, made_for: str | None = None) -> None:
-        self._policy, self._scratch = policy, scratch
+    def __init__(
+        self, policy: Policy, scratch: str | None, made_for: str | None = None, decompositions: Any = None
+    ) -> None:
+        self._policy, self._scratch, self._decompositions = policy, scratch, decompositions
+        self._guards: Guards | None = None
         # Dynamo keeps its cache on the code object and its helpers in the globals. With both its own,
         # a trace meets no recompile limit, shares nothing, and is freed whole.
         code = _entry.__code__.replace(co_name=f"region_{next(_serial)}")
@@ -112,6 +116,8 @@ class Trace:
         if isinstance(result, Miss):
             raise Miss(str(result))
         backend.overwrites = self.overwrites
+        if result:
+            result.binding = self._binding(frame, shapes, backend)
         return result
 
     def run(self, frame: Frame, program: Program) -> Any:
@@ -141,6 +147,19 @@ class Trace:
     def alive(self) -> bool:
         """False once other code has called `torch._dynamo.reset()`."""
         return bool(self._cache_entries())
+
+    def _binding(self, frame: Frame, shapes: Shapes, backend: _Backend) -> Binding | None:
+        """Only Dynamo's bytecode knows how the result is put together, so it is given marked outputs."""
+        guards, self._guards = self._guards, None
+        backend.marked = [torch.empty(0) for _ in range(backend.outputs)]
+        try:
+            form = result_form(self._call(self._lookup, frame, None), backend.marked, frame)
+            return guards.binding(frame, shapes, self._function, form, self.overwrites) if guards else None
+        except Exception:
+            log.debug("The bucket has no binding, so a restore will trace it", exc_info=True)
+            return None
+        finally:
+            backend.marked = None
 
     def _cache_entries(self) -> list[Any]:
         return list(torch._dynamo.eval_frame._debug_get_cache_entry_list(self._function.__code__))
@@ -173,9 +192,12 @@ class Trace:
         if differences := assumptions.coverage(unbacked).differences(shapes):
             raise Miss(f"its graph would not serve this very call ({differences[0]})")
         try:
+            guards = Guards(graph)
             self.overwrites.defer(graph)
-            program = inductor.build(graph, inputs, self._policy.mode, unbacked=bool(unbacked))
-            return Built(program, assumptions.coverage(unbacked))
+            program = inductor.build(graph, inputs, self._policy.mode, self._decompositions, unbacked=bool(unbacked))
+            coverage = assumptions.coverage(unbacked)
+            self._guards = guards if assumptions.complete else None
+            return Built(program, coverage)
         except Exception as error:
             if isinstance(_cause(error), torch.OutOfMemoryError):  # while tuning; the next job may have room
                 raise
@@ -188,12 +210,17 @@ class _Backend:
     def __init__(self, inspect: Callable[[fx.GraphModule, Sequence[Any]], None]) -> None:
         self.inspect: Callable[[fx.GraphModule, Sequence[Any]], None] | None = inspect
         self.overwrites = Overwrites({}, {})
+        self.outputs = 0
+        self.marked: list[torch.Tensor] | None = None  # given in the place of the outputs
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        self.outputs = len(graph.graph.output_node().args[0])  # type: ignore[arg-type]
         if self.inspect:
             self.inspect(graph, inputs)
 
         def socket(*inputs: Any) -> Any:
+            if self.marked is not None:
+                return self.marked
             program = _program.get()
             if program is None:
                 raise _Accepted

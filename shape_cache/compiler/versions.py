@@ -41,6 +41,13 @@ def matmul_precision(device: torch.device) -> str:
     return "ieee" if precision in ("none", "highest") else str(precision)
 
 
+def set_matmul_precision(device: torch.device, precision: str) -> None:
+    """For a worker, which is the pack's own process."""
+    if matmul_precision(device) != precision:
+        backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+        backend.matmul.fp32_precision = precision
+
+
 def patched(config: Any, **settings: Any) -> contextlib.AbstractContextManager[Any]:
     """`config.patch`, leaving out the settings that this torch does not have."""
     context: contextlib.AbstractContextManager[Any] = config.patch(

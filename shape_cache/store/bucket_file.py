@@ -14,12 +14,13 @@ from ..bucket import Header
 from .interface import Blobs, DamagedBucket, UnreadableBucket
 
 FORMAT = 1
+_ABOUT = ("built_for", "fused_norms", "favourite")
 
 
 def encode(header: Header, blobs: Blobs) -> bytes:
     fields = header.to_json()
     # Outside `header`, which the first readers of this format take for damaged if it has a field that is new to them.
-    about = json.dumps({"built_for": fields.pop("built_for")})
+    about = json.dumps({name: fields.pop(name) for name in _ABOUT})
     text = json.dumps(fields)
     metadata = {
         "format": str(FORMAT),
@@ -37,7 +38,9 @@ def read_header(file: BinaryIO) -> Header:
     metadata = _metadata(file)
     try:
         about = json.loads(metadata.get("about", "{}"))
-        return Header.from_json({**json.loads(metadata["header"]), "built_for": about.get("built_for")})
+        return Header.from_json(
+            json.loads(metadata["header"]) | {name: about[name] for name in _ABOUT if name in about}
+        )
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DamagedBucket("is damaged (its header is not a bucket's)") from error
 

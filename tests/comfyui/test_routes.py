@@ -48,7 +48,13 @@ def test_a_model_that_is_only_on_disk_is_listed_and_its_hits_add_up(stocked):
     assert bucket == {
         **{"id": path.stem, "region": "WanAttentionBlock", "covers": f"128x128, {BATCHES}, prompts of 8 tokens"},
         "ranges": {"tokens": [64, 64], "prompt_tokens": [8, 8], "batch": [1, None if UNBACKED else 1]},
-        **{"built_for": size, "build_seconds": bucket["build_seconds"], "live": False, "unusable": None},
+        **{
+            "built_for": size,
+            "build_seconds": bucket["build_seconds"],
+            "live": False,
+            "favourite": False,
+            "unusable": None,
+        },
         **{"hits": 12, "bytes": path.stat().st_size},
     }
 

@@ -62,7 +62,7 @@ class Compiled:
     def __init__(self, store, model=None, **settings):
         self.model = (Toy() if model is None else model).eval()
         self.eager = copy.deepcopy(self.model)
-        self.handle = shape_cache.compile(self.model, store, **settings)
+        self.handle = shape_cache.compile(self.model, store, **{"background": False, **settings})
 
     def both(self):
         return [*self.model.stack, *self.eager.stack]

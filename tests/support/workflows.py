@@ -25,8 +25,9 @@ seeds = itertools.count()
 
 
 def compile_node(class_type=COMPILE, **settings):
+    """Its job waits for its builds unless a test says otherwise, so that they are counted in the server."""
     essential = {"dynamic": True, "unbacked": True, "duck_shape": False, "freeze_after_warmup": False}
-    return class_type, {**essential, **settings}
+    return class_type, {**essential, "background": False, **settings}
 
 
 class Graph(dict):

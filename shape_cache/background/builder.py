@@ -1,0 +1,202 @@
+"""The queue of background builds. One thread feeds one worker, and both end when there is nothing to build."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+import weakref
+from collections import deque
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from ..errors import summary
+from ..region import Region
+from .request import Request
+from .work import Product, Setback
+from .worker import Lost, Unwelcome, Worker
+
+log = logging.getLogger("shape_cache")
+
+IDLE_SECONDS = 20.0
+_MOST_REQUESTS = 4096  # each is some tens of kilobytes
+_TRIES = 2  # for one region, of workers that crash, hang or run out of memory
+_PAUSE_SECONDS = 0.5
+
+
+class Schedule:
+    """When a host can spare what. This one is for a plain Python process, which is never known to be idle."""
+
+    has_idle_time = False  # whether the host calls `Builder.use_idle_time`
+
+    def wake(self) -> None:
+        """There is work for `Builder.use_idle_time`."""
+
+    def has_room(self, device: torch.device, needed: int) -> bool:
+        """Whether a worker may have this many more bytes on the device."""
+        return device.type == "cpu" or torch.get_device_module(device).mem_get_info(device)[0] >= needed
+
+
+class Builder:
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self._changed = threading.Condition()
+        self._for_worker: deque[Request] = deque()  # the first stays in its queue while it is worked on
+        self._for_host: deque[Request] = deque()
+        self._started: dict[Request, float] = {}
+        self._is_running = False
+        self._worker: Worker | None = None
+        self._on_gpu = False  # then the worker has a context there, and must not linger
+        self._obstacles: dict[torch.device, str] = {}
+        self._losses: weakref.WeakKeyDictionary[Region, list[str]] = weakref.WeakKeyDictionary()
+
+    def refusal(self, region: Region, device: torch.device) -> str | None:
+        """Why no build of this region is taken."""
+        if device in self._obstacles:
+            return f"it cannot be built here: {self._obstacles[device]}"
+        if len(losses := self._losses.get(region, [])) >= _TRIES:
+            return f"{losses[-1]}. After {_TRIES} failures it is not tried again; switch background off to build it"
+        if len(self._for_worker) + len(self._for_host) >= _MOST_REQUESTS:
+            return "too many builds are waiting"
+        return None
+
+    def submit(self, request: Request) -> None:
+        request.model.ledger.change(request.batch, open=1, for_worker=1)
+        with self._changed:
+            self._for_worker.append(request)
+            self._changed.notify_all()
+            if not self._is_running:
+                self._is_running = True
+                threading.Thread(target=self._feed, name="Shape Cache builder", daemon=True).start()
+
+    def use_idle_time(self) -> bool:
+        """Does one build that no worker can, in the calling thread. Whether there was one."""
+        if not self._for_host:
+            return False
+        request = self._for_host[0]
+        try:
+            if not (request.is_needless() or self.refusal(request.region, request.order.ambient.device)):
+                self._started[request] = time.monotonic()
+                request.settle_here()
+        except Exception as error:
+            self._lose(request, f"its build in the idle server failed ({summary(error)})")
+        finally:
+            self._leave(self._for_host, open=-1)
+        return True
+
+    def wait(self, timeout: float | None = None) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: not (self._for_worker or self._for_host), timeout)
+
+    def to_json(self) -> list[dict[str, Any]]:
+        """One entry for each model and policy that has builds under way or waiting."""
+        with self._changed:
+            waiting = [("worker", item) for item in self._for_worker] + [("server", item) for item in self._for_host]
+        entries = {}
+        for where, request in sorted(waiting, key=lambda pair: pair[1] not in self._started):
+            if request.model not in entries:
+                plan, started = request.model.plan, self._started.get(request)
+                left = {item.region.name for _, item in waiting if item.model is request.model}
+                entries[request.model] = {
+                    **{"model_hash": plan.model_hash, "policy": asdict(request.model.policy), "where": where},
+                    **{"region": request.region.name, "regions": len(plan.regions)},
+                    "number": len(plan.regions) - len(left) + 1,
+                    "seconds": started and round(time.monotonic() - started, 1),
+                    "pid": worker.pid if where == "worker" and (worker := self._worker) else None,
+                }
+        return list(entries.values())
+
+    def _feed(self) -> None:
+        while True:
+            with self._changed:
+                if not self._changed.wait_for(lambda: self._for_worker, 0 if self._on_gpu else IDLE_SECONDS):
+                    self._dismiss_worker()
+                    self._is_running = False
+                    return
+                request = self._for_worker[0]
+            try:
+                goes_to_host = self._attend(request)
+            except Unwelcome:
+                self._dismiss_worker()
+                self._started.pop(request, None)
+                time.sleep(_PAUSE_SECONDS)
+                continue
+            except Exception as error:
+                self._dismiss_worker()
+                self._lose(request, str(error) if isinstance(error, Lost) else f"no worker ran ({summary(error)})")
+                goes_to_host = False
+            if goes_to_host:
+                self._for_host.append(request)
+            self._leave(self._for_worker, open=goes_to_host - 1, for_worker=-1)
+            if goes_to_host:
+                self.schedule.wake()
+            del request
+
+    def _attend(self, request: Request) -> bool:
+        """Whether the host has to see to it."""
+        region, device = request.region, request.order.ambient.device
+        if region.name in request.batch.failed or self.refusal(region, device) or request.is_needless():
+            return False
+        if any(delivery.binding is None for delivery in request.answers()):
+            return self.schedule.has_idle_time  # only a trace can tell whether that bucket serves it
+        if why := request.sketch.obstacle or region.no_worker_because:
+            return self._pass_on(request, why)
+        if request.is_over_limit():
+            return False
+        answer = self._ask_worker(request)
+        if isinstance(answer, Product):
+            if request.take(answer):
+                return self.schedule.has_idle_time and not request.is_needless()
+            answer = Setback("unlike", "a worker's code or settings differ from this process's")
+        if answer.kind == "memory":
+            raise Lost(answer.reason)
+        if answer.kind == "unlike":
+            region.no_worker_because = answer.reason
+            return self._pass_on(request, answer.reason)
+        self._obstacles[device] = answer.reason
+        log.warning("Shape Cache cannot build, so jobs without a stored bucket run uncompiled: %s.", answer.reason)
+        request.batch.fail(f"{region.name} cannot be built here: {answer.reason}")
+        return False
+
+    def _ask_worker(self, request: Request) -> Product | Setback:
+        device = request.order.ambient.device
+        # A context, and the block's inputs with room for what it makes of them. Once it has those, only a reserve.
+        if not self.schedule.has_room(device, 2**31 + 16 * request.sketch.bytes):
+            raise Unwelcome
+        if not (self._worker and self._worker.alive):
+            self._dismiss_worker()
+            self._worker = Worker(request.order.host)
+        self._on_gpu = device.type != "cpu"
+        self._started[request] = time.monotonic()
+        return self._worker.build(
+            request.order, request.sketch, lambda: not request.is_void and self.schedule.has_room(device, 2**29)
+        )
+
+    def _pass_on(self, request: Request, why: str) -> bool:
+        if self.schedule.has_idle_time:
+            request.batch.note(f"{request.region.name} is built in the server while the queue is empty: {why}.")
+        else:
+            request.region.in_job_because = why
+            request.batch.failed.add(request.region.name)
+        return self.schedule.has_idle_time
+
+    def _lose(self, request: Request, reason: str) -> None:
+        """The run's other requests for the region go too, and it does not count, so that the next one asks again."""
+        self._losses.setdefault(request.region, []).append(reason)
+        request.batch.failed.add(request.region.name)
+        request.batch.fail(f"{request.region.name} was not built: {reason}")
+        log.warning("Shape Cache did not build %s: %s. Jobs go on uncompiled.", request.region.name, reason)
+
+    def _leave(self, queue: deque[Request], **change: int) -> None:
+        request = queue[0]
+        request.model.ledger.change(request.batch, **change)
+        with self._changed:
+            self._started.pop(queue.popleft(), None)
+            self._changed.notify_all()
+
+    def _dismiss_worker(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.stop()

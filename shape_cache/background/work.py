@@ -1,0 +1,81 @@
+"""Turns a sketch into a finished bucket. It runs in a worker, or in an idle server."""
+
+from __future__ import annotations
+
+import gc
+import pickle
+from dataclasses import dataclass
+
+import torch
+
+from ..bucket import Header
+from ..compiler import REJECTED, serving
+from ..compiler.versions import set_matmul_precision
+from ..doctor import build_obstacle
+from ..errors import Miss, summary
+from ..making import Made, Order, blobs_of, make
+from ..store import Blobs
+from .sketch import Sketch
+
+
+@dataclass
+class Product:
+    header: Header
+    blobs: Blobs
+
+
+@dataclass
+class Setback:
+    kind: str  # "machine": nothing can be built; "memory"; "unlike": the server must try for itself
+    reason: str
+
+
+def produce(order: Order, sketch: Sketch) -> tuple[Made, Product | None]:
+    """Builds, and runs the graph once on zeros, which is when Triton kernels are tuned. Raises Miss."""
+    with order.ambient.casting(), torch.inference_mode(sketch.inference):
+        made = make(order, sketch.frame)
+        if made.built is None:
+            return made, None
+        try:
+            with serving(None):
+                if made.trace.run(sketch.frame(), made.built.program) is REJECTED:
+                    raise Miss("torch's guards reject the very call that was traced")
+            return made, Product(made.header(), blobs_of(made.built.program, made.built.binding))
+        except Exception as error:
+            if order.host.must_raise(error):
+                raise
+            made.trace.failure = f"its bucket failed when it ran ({summary(error)})"
+    return produce(made.order.backed(made.trace.failure), sketch) if made.order.unbacked else (made, None)
+
+
+def answer(request: bytes) -> Product | Setback:
+    """In a worker."""
+    order = None
+    try:
+        order, sketch = pickle.loads(request)
+        if obstacle := build_obstacle(order.ambient.device):
+            return Setback("machine", obstacle)
+        _adopt(order)
+        made, product = produce(order, sketch)
+        return product or Setback("unlike", f"in a worker {made.trace.failure}")
+    except Exception as error:
+        if order and order.host.is_out_of_memory(error):
+            return Setback("memory", f"the build worker ran out of memory ({summary(error)})")
+        return Setback("unlike", f"a worker could not reproduce it ({summary(error)})")
+    finally:
+        gc.collect()
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+
+
+def _adopt(order: Order) -> None:
+    ambient = order.ambient
+    torch.set_num_threads(ambient.threads)
+    torch.set_default_dtype(ambient.default_dtype)
+    torch.use_deterministic_algorithms(ambient.deterministic)
+    set_matmul_precision(ambient.device, ambient.matmul_precision)
+    if ambient.device.type != "cpu":
+        torch.get_device_module(ambient.device).set_device(ambient.device)
+    own = type(ambient).now(ambient.device).machine() | order.host.packages()
+    if not own.items() <= order.key.items():
+        raise Miss("its torch, device or packages are not the server's")

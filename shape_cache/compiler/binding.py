@@ -1,0 +1,85 @@
+"""What lets a bucket serve a call with no trace: Dynamo's guards as data, and the way into and out of its graph.
+
+A binding holds for calls that its bucket's coverage takes, which stands in for the guards on sizes. One that turns a
+call away proves nothing: a trace may still find the same graph.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .checklist import ROOTS, STEPS, TESTS, Checklist, picker
+from .effects import Overwrites
+from .frame import REJECTED, Frame
+from .graph import readable
+from .program import Program
+
+VERSION = 1  # another is ignored, and the bucket is restored by a trace
+
+
+class Binding:
+    def __init__(self, data: dict[str, Any]) -> None:
+        self._data = data
+        self._list = Checklist(data["steps"], data["checks"])
+        tensors = {slot for slot, kind, _, _ in data["checks"] if kind in ("argument", "tensor")}
+        self._tensors, self._inputs, self._these, self._those = (
+            picker([self._list.places[slot] for slot in slots])
+            for slots in (tensors, data["inputs"], *([pair[side] for pair in data["same"]] for side in (0, 1)))
+        )
+        self.overwrites = Overwrites(dict(data["overwritten"]), dict(data["returned"]))
+
+    @classmethod
+    def parse(cls, blob: bytes | None) -> Binding | None:
+        data = json.loads(blob or "{}")
+        return cls(data) if data.get("version") == VERSION else None
+
+    def dump(self) -> bytes:
+        return json.dumps(self._data).encode()
+
+    def accepts(self, frame: Frame) -> bool:
+        return self._checked(frame) is not None
+
+    def run(self, frame: Frame, program: Program) -> Any:
+        """The block's result, or REJECTED, in which case nothing has run."""
+        values = self._checked(frame)
+        if values is None:
+            return REJECTED
+        inputs = list(self._inputs(values))
+        with torch.no_grad():
+            return _result(self._data["result"], self.overwrites.apply(inputs, program(inputs)), frame)
+
+    def objection(self, frame: Frame) -> str | None:
+        """The attribute of the block that turns this frame away, if it is one."""
+        values, names = dict(enumerate((frame.block, frame.args, frame.kwargs))), list(ROOTS)
+        for slot, kind, argument in self._data["steps"]:
+            with contextlib.suppress(Exception):
+                values[len(names)] = STEPS[kind](values[slot], argument)
+            names.append(f"{names[slot]}.{argument}" if kind in ("attribute", "item") else "")
+        for slot, kind, argument, expected in self._data["checks"]:
+            with contextlib.suppress(Exception):
+                if not names[slot].startswith("block.") or TESTS[kind](values[slot], argument) == expected:
+                    continue
+            return readable(names[slot])
+        return None
+
+    def _checked(self, frame: Frame) -> list[Any] | None:
+        if torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack():
+            return None  # such a mode changes what every operation means
+        values = self._list.read([frame.block, frame.args, frame.kwargs])
+        if values is None or len(set(map(id, self._tensors(values)))) != self._data["distinct tensors"]:
+            return None
+        return values if all(map(operator.is_, self._these(values), self._those(values))) else None
+
+
+def _result(form: Any, outputs: Sequence[Any], frame: Frame) -> Any:
+    kind, content = form
+    if kind in ("tuple", "list"):
+        items = [_result(item, outputs, frame) for item in content]
+        return tuple(items) if kind == "tuple" else items
+    return None if kind == "none" else outputs[content] if kind == "output" else frame.tensors[content]
