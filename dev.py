@@ -1,6 +1,8 @@
 """Sets up `.venv` in this folder, then runs the demo, the tests, the checks or the benchmark in it.
 
-usage: python dev.py demo | test [pytest arguments] | check | benchmark [waits | families | parts] [arguments]
+usage: python dev.py demo | test [pytest arguments] | check | benchmark [NAME] [arguments]
+
+The benchmarks are peers (the default), library, costs, families and parts.
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).absolute().parent
 BIN = ROOT / ".venv" / ("Scripts" if os.name == "nt" else "bin")
 SOURCES = ("__init__.py", "nodes", "shape_cache", "dev.py", "doctor.py")
-BENCHMARKS = ("waits", "families", "parts")
+BENCHMARKS = ("peers", "library", "costs", "families", "parts")
 # Hundreds of megabytes of media, which a server starts without.
 UNNEEDED = ("comfyui-workflow-templates", "comfyui-embedded-docs")
 

@@ -12,7 +12,7 @@ NODE = "ShapeCacheWarmUp"
 
 def warm_up_prompt(workflow: Any, lists: dict[str, str]) -> Prompt:
     """A Warm-up node in the place of each sampler or guider that a Compile node feeds, and what those need."""
-    workflow = workflow.get("prompt", workflow) if isinstance(workflow, dict) else None
+    workflow = workflow.get("prompt", workflow) if isinstance(workflow, dict) else workflow
     nodes = workflow.values() if isinstance(workflow, dict) else [None]
     if not all(
         isinstance(node, dict) and "class_type" in node and isinstance(node.get("inputs"), dict) for node in nodes

@@ -13,6 +13,7 @@ from ..compiler import REJECTED, serving
 from ..compiler.versions import set_matmul_precision
 from ..doctor import build_obstacle
 from ..errors import Miss, summary
+from ..host import Host
 from ..making import Made, Order, blobs_of, make
 from ..store import Blobs
 from .sketch import Sketch
@@ -59,7 +60,7 @@ def answer(request: bytes) -> Product | Setback:
         made, product = produce(order, sketch)
         return product or Setback("unlike", f"in a worker {made.trace.failure}")
     except Exception as error:
-        if order and order.host.is_out_of_memory(error):
+        if (order.host if order else Host()).is_out_of_memory(error):
             return Setback("memory", f"the build worker ran out of memory ({summary(error)})")
         return Setback("unlike", f"a worker could not reproduce it ({summary(error)})")
     finally:

@@ -30,6 +30,7 @@ STEPS: dict[str, Callable[[Any, Any], Any]] = {
     "call": lambda value, name: getattr(value, name)(),
     "type": lambda value, _: type(value),
     "keys": lambda value, _: list(dict.keys(value)),
+    "values": lambda value, _: list(dict.values(value)),
 }
 TESTS: dict[str, Callable[[Any, Any], Any]] = {
     "is": lambda value, _: identity(value),

@@ -1,7 +1,7 @@
 """Writes a trace's guards down as a `Binding`. Whatever it does not understand leaves the bucket without one.
 
 Dynamo trusts that classes do not change while a process lives, so it has no guard on most methods. A binding outlives
-the process, and so checks every piece of code that was traced, torch's own apart.
+the process, and so checks every piece of code that was traced, torch's and Python's apart.
 """
 
 from __future__ import annotations
@@ -27,7 +27,6 @@ from .graph import placeholders
 from .identity import PLAIN, Unnameable, module_name
 from .modules import is_blank
 
-_TORCH = str(Path(torch.__file__).parent / "_")[:-1]
 # By Dynamo's name for a guard: the tests that imply it.
 _TESTS = {
     **dict.fromkeys(("CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH", "ID_MATCH"), ("is",)),
@@ -109,6 +108,11 @@ def result_form(result: Any, outputs: Sequence[Any], frame: Frame) -> Any:
     return found[0] if found else ["none", None]
 
 
+def _is_fixed_by_key(file: Path) -> bool:
+    """Torch's code, and Python's own."""
+    return Path(torch.__file__).parent in file.parents or file.parent == Path(contextlib.__file__).parent
+
+
 def _is_argument(source: Any, frame: Frame, shapes: Shapes) -> bool:
     name = frame.name_of(source)
     return name in shapes.tensors or name in shapes.sizes
@@ -167,7 +171,7 @@ class _Writer:
         covered = {_code_of(self.values[slot]) for slot, kind, _ in self.checks if kind == "is"}
         covered = {inner for code in covered if code for inner in nested_code(code)}
         for code in traced:
-            if code not in covered and not code.co_filename.startswith(_TORCH):
+            if code not in covered and not _is_fixed_by_key(Path(code.co_filename)):
                 raise Unnameable(f"nothing leads to the code of {code.co_name}")
 
     def _is_of_call(self, slot: int) -> bool:
@@ -189,11 +193,11 @@ class _Writer:
                 return self._step(self._read(base), "item", key)
             case ast.Subscript(base, ast.UnaryOp(ast.USub(), ast.Constant(int(index)))):
                 return self._step(self._read(base), "item", -index)
-            case ast.Subscript(base, index):  # a key that is given by its place, which a check of the keys fixes
-                key = self.values[self._read(index)]
-                if type(key) in (str, int):
-                    self.check(self._read(index), "is")
-                    return self._step(self._read(base), "item", key)
+            case ast.Subscript(base, index):  # a key that is no literal, such as a member of an enum
+                self.check(self._read(index), "is")
+                place = list(self.values[self._read(base)]).index(self.values[self._read(index)])
+                self.same.add((self._read(index), self._step(self._step(self._read(base), "keys"), "item", place)))
+                return self._step(self._step(self._read(base), "values"), "item", place)
             case ast.Attribute(base, name) | ast.Call(ast.Name("getattr"), [base, ast.Constant(name)]):
                 return self._step(self._read(base), "attribute", name)
             case ast.Call(ast.Attribute(base, "size" | "stride" | "storage_offset" as name), []):

@@ -88,17 +88,23 @@ def test_from_the_search_to_a_frozen_miss_and_through_a_save(emptied, visit, loo
     height = 160 if look else 144  # no other test's, so that the compiler has work to do
     sizes = [f"128x{height}", f"192x{height}"]
     resize(front, 128, height)
-    prompt_id = front.start()
     building = front.page.locator("[data-state=building]", has=front.page.get_by_role("progressbar"))
-    building = building.filter(has_text=re.compile(r"Building, [1-9].* s.*WanAttentionBlock"))
-    building.nth(1).wait_for()  # on the node and in the panel
-    front.page.screenshot(path=tmp_path / "building.png")
-    emptied.history(prompt_id)
-    front.expect_status("warm", "Warm", built)
-    expect_panel(front, "Warm", sizes[:1], built)
+    front.run()
+    for box in (0, 1):  # on the node and in the panel
+        building.filter(has_text=re.compile(r"in the background, [1-9].* s.*WanAttentionBlock")).nth(box).wait_for()
+    front.page.screenshot(path=tmp_path / "background.png")
+    emptied.wait_for_builds()
+    front.expect_status("warm", "Warm", f"Built for {sizes[0]}, {BATCHES}, prompts of 8 tokens")
+    expect_panel(front, "Warm", sizes[:1], "eager: it is being built in the background")
 
     resize(front, 192, height)
-    front.run()
+    background = "node(id).widgets.find((item) => item.name === 'background').value = on"
+    front.js(background, id=id, on=False)
+    prompt_id = front.start()
+    building.filter(has_text=re.compile(r"Building, [1-9].* s.*WanAttentionBlock")).nth(1).wait_for()
+    front.page.screenshot(path=tmp_path / "building.png")
+    emptied.history(prompt_id)
+    front.js(background, id=id, on=True)
     expect_panel(front, "Warm", sizes, built)
     front.expect_status("warm", "Warm", built)
     expect(front.panel.locator(".sc-miss").first).to_contain_text(f"{sizes[1]} was not warm.")
@@ -106,10 +112,10 @@ def test_from_the_search_to_a_frozen_miss_and_through_a_save(emptied, visit, loo
     builds = emptied.request("/probe/counts")["builds"]
     front.click_switch(id, "freeze_after_warmup")
     front.expect_status("frozen", "Frozen", built)
-    for width in (192, 128):
+    for width, restored in ((128, 1), (192, 0)):
         resize(front, width, height)
         (run,) = emptied.request(f"/shape_cache/runs/{front.run()}")["runs"]
-        assert (run["frozen"], run["compiled_calls"], run["restored"]) == (True, 12, 0)
+        assert (run["frozen"], run["compiled_calls"], run["restored"]) == (True, 12, restored)
     front.expect_status("frozen", "Frozen", "Last job · compiled, with no build")
     expect_panel(front, "Frozen", sizes, "compiled, with no build")
 
@@ -120,7 +126,7 @@ def test_from_the_search_to_a_frozen_miss_and_through_a_save(emptied, visit, loo
     expect(front.page.locator(".sc-report")).to_have_text("wan.safetensors · eager: frozen, and 1216x832 is not warm")
     assert emptied.request("/probe/counts")["builds"] == builds
     bars = front.panel.locator(".sc-bars > button")
-    for index, kind in ((-5, "wait"), (-2, "compiled"), (-1, "eager")):
+    for index, kind in ((-4, "wait"), (-2, "compiled"), (-1, "eager")):
         expect(bars.nth(bars.count() + index).locator(f"[data-time={kind}]")).to_be_visible()
     front.page.screenshot(path=tmp_path / "frozen.png")
     front.panel.locator(".sc-region summary").first.click()
@@ -322,7 +328,7 @@ def test_the_templates_open_as_their_api_twins_and_each_node_has_help(packed, vi
     front.page.get_by_test_id("info-button").click()
     expect(front.page.get_by_role("heading", name="What the node says")).to_be_visible()
     front.errors = [error for error in front.errors if not error.endswith("/en.md")]  # it tries a translation first
-    for id in (COMPILE, COMPILE_VAE, COMPILE_CONTROLNET, "ShapeCacheReport"):
+    for id in (COMPILE, COMPILE_VAE, COMPILE_CONTROLNET, "ShapeCacheReport", "ShapeCacheWarmUp"):
         info = packed.request(f"/object_info/{id}")[id]
         folder = urllib.parse.quote(info["python_module"].split(".")[1])  # as the front end takes it
         assert packed.fetch(f"/extensions/{folder}/docs/{id}.md").decode().startswith(f"# {info['display_name']}\n")

@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 from . import ROOT
 from .outcome import Outcome
 
-_TIMEOUT = 600
+_TIMEOUT = 1800
 _GGUF = "ComfyUI-GGUF"
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -42,7 +42,7 @@ class Job(Outcome):
 class Server:
     """Each start has an empty Inductor folder. The store is `user/__shape_cache` under `folder`."""
 
-    def __init__(self, comfyui, folder, models, pack_name="shape-cache", archive=None):
+    def __init__(self, comfyui, folder, models, pack_name="shape-cache", archive=None, peers=()):
         self.comfyui, self.folder, self.models = comfyui, folder, models
         self.store = folder / "user" / "__shape_cache"
         self._log = folder / "server.log"
@@ -54,6 +54,8 @@ class Server:
                 shutil.copytree(ROOT / part, pack / part)
             shutil.copy(ROOT / "__init__.py", pack)
         shutil.copytree(Path(__file__).with_name("probe_pack"), folder / "custom_nodes" / "probe_pack")
+        for peer in peers:
+            shutil.copytree(peer, folder / "custom_nodes" / peer.name)
         self.has_gguf = (comfyui / "custom_nodes" / _GGUF).is_dir()
         if self.has_gguf:
             shutil.copytree(comfyui / "custom_nodes" / _GGUF, folder / "custom_nodes" / _GGUF)
@@ -68,6 +70,7 @@ class Server:
         command += ["--database-url", "sqlite:///:memory:", "--use-pytorch-cross-attention", *flags]
         inherited = {name: value for name, value in os.environ.items() if name != "SHAPE_CACHE_DIR"}
         environment = {**inherited, "TORCHINDUCTOR_CACHE_DIR": tempfile.mkdtemp(dir=self.folder), **environment}
+        self._inductor = Path(environment["TORCHINDUCTOR_CACHE_DIR"])
         with open(self._log, "wb") as log:
             self._process = subprocess.Popen(command, cwd=self.comfyui, env=environment, stdout=log, stderr=log)
         try:
@@ -80,6 +83,17 @@ class Server:
     @property
     def log(self):
         return self._log.read_text(errors="replace")
+
+    @property
+    def pid(self):
+        return self._process.pid
+
+    def graphs_on_disk(self):
+        """The modules that Inductor has generated, for the server or for a worker."""
+        return sum("def call(" in path.read_text() for path in self._inductor.glob("??/*.py"))
+
+    def wait_for_builds(self):
+        self.wait_for(lambda: not self.request("/shape_cache/nodes")["background"])
 
     @property
     def url(self):

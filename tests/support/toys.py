@@ -41,6 +41,13 @@ class Overwrites(Block):
         return x
 
 
+class TooLargeForAWorker(Block):
+    def __setstate__(self, state):
+        if sys.argv[0].endswith("entry.py"):
+            raise MemoryError
+        super().__setstate__(state)
+
+
 class Toy(nn.Module):
     def __init__(self, block=Block, width=WIDTH):
         super().__init__()

@@ -3,7 +3,7 @@
 import itertools
 
 from . import relative_error
-from .probe_pack.families import FAMILIES, TEXT_WIDTH
+from .probe_pack.families import EXTRAS, FAMILIES, TEXT_WIDTH
 
 COMPILE, COMPILE_VAE, COMPILE_CONTROLNET = "ShapeCacheCompile", "ShapeCacheCompileVAE", "ShapeCacheCompileControlNet"
 _LINKS = {COMPILE: "model", COMPILE_VAE: "vae", COMPILE_CONTROLNET: "control_net"}
@@ -68,7 +68,7 @@ def workflow(model, *chain, size=(256, 256), batch=1, tokens=64, cfg=1.0, frames
     patcher = nodes.chain("model", "model", add("loader", model[0], **model[1]), chain)
     shape, width = {"width": size[0], "height": size[1], "batch_size": batch}, TEXT_WIDTH
     if family := model[1].get("family"):
-        frames *= family in FAMILIES and FAMILIES[family].video
+        frames *= family in FAMILIES | EXTRAS and (FAMILIES | EXTRAS)[family].video
         latent = add("empty", "RandomLatent", batch=batch, frames=frames, width=size[0] // 8, height=size[1] // 8)
     elif model[1]["unet_name"].startswith("wan"):
         latent, width = add("empty", "EmptyHunyuanLatentVideo", length=4 * frames - 3, **shape), 4096

@@ -13,7 +13,7 @@ if "server" in sys.modules:
     from aiohttp import web
     from server import PromptServer
 
-    for name, read in {"counts": counts, "state": state.leftovers, "memory": state.memory}.items():
+    for name, read in {"counts": counts, "state": state.leftovers, "memory": state.memory, "gpu": state.gpu}.items():
 
         @PromptServer.instance.routes.get(f"/probe/{name}")
         async def _answer(request, read=read):

@@ -97,4 +97,14 @@ FAMILIES = {
 EXTRAS = {
     "one-level UNet": Family("SD15", unet([1], [1], 1)),
     "SDXL of one width": Family("SDXL", FAMILIES["SDXL"].config | {"channel_mult": [1, 1, 1]}),
+    # For benchmarks: the real widths and depths, but for the text's.
+    "full-size Flux": Family(
+        "Flux",
+        FAMILIES["Flux"].config
+        | {"hidden_size": 3072, "num_heads": 24, "depth": 19, "depth_single_blocks": 38, "axes_dim": [16, 56, 56]},
+    ),
+    "full-size Wan": Family(
+        "WAN21_T2V", FAMILIES["Wan"].config | {"dim": 1536, "ffn_dim": 8960, "num_heads": 12, "num_layers": 30}, True
+    ),
+    "full-size SD1.5": Family("SD15", FAMILIES["SD1.5"].config | {"model_channels": 320}),
 }

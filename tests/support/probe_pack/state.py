@@ -66,6 +66,10 @@ def leftovers():
     return {"models": [_outline(model) for model in _watched], "holders": holders, "torch": torch_settings()}
 
 
+def gpu():
+    return {"peak bytes": torch.cuda.max_memory_allocated()}
+
+
 def memory():
     import einops.einops
     import psutil

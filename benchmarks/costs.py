@@ -1,0 +1,53 @@
+"""Measures what a frozen miss costs, what a favourite size gains, and what switching between buckets takes."""
+
+import argparse
+import statistics
+import tempfile
+from pathlib import Path
+
+from host import comfyui_or_exit
+from support.comfy_server import Server, write_checkpoints
+from support.workflows import compile_node, submit_checked, workflow
+
+STEADY = {"size": (512, 512), "steps": 2}
+
+
+def speed(server, node, pairs):
+    """With its quartiles."""
+    _, *jobs = (submit_checked(server, workflow("flux", node, **STEADY)) for _ in range(1 + pairs))
+    low, middle, high = statistics.quantiles(job.bypassed.seconds / job.seconds for job in jobs)
+    return f"{middle:.3f}x ({low:.3f} to {high:.3f})"
+
+
+def warm(server, node, **lists):
+    nodes = workflow("flux", node)
+    del nodes["save"]
+    nodes.add("warm", "ShapeCacheWarmUp", model=["model0", 0], positive=["positive", 0], **lists)
+    server.submit(nodes)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pairs", type=int, default=31)
+    pairs, comfyui = parser.parse_args().pairs, comfyui_or_exit()
+    exact, sides = compile_node(dynamic=False, freeze_after_warmup=True), range(128, 256, 32)
+    with tempfile.TemporaryDirectory() as name:
+        server = Server(comfyui, Path(name) / "server", write_checkpoints(comfyui, Path(name) / "models"))
+        with server.running():
+            warm(server, compile_node(), sizes="256x256")
+            print("Dynamic bucket, against eager:", speed(server, compile_node(), pairs), flush=True)
+            warm(server, compile_node(), sizes="", favourites="512x512")
+            print("Favourite, against eager:", speed(server, compile_node(), pairs), flush=True)
+            warm(server, exact, sizes=", ".join(f"{side}x128" for side in sides))
+            print("Frozen miss, against eager:", speed(server, exact, pairs), flush=True)
+        with server.running():
+            for side in sides:  # so that what eager allocates is not put down to the buckets
+                server.submit(workflow("flux", size=(side, 128)))
+            for side in (*sides, *sides):
+                run = server.submit(workflow("flux", exact, size=(side, 128))).run
+                resident = server.request("/probe/memory")["resident bytes"] / 1e6
+                print(f"{side}x128: {run['restored']} restored, waited {run['wait_seconds']:.3f} s, {resident:.0f} MB")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""Collects a benchmark's figures, and gives them as a table and a chart."""
+
+import contextlib
+import statistics
+import threading
+from collections import defaultdict
+
+import psutil
+
+
+class Figures:
+    def __init__(self):
+        self._values = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))  # by model, contender and figure
+
+    def add(self, model, contender, figures):
+        print(
+            f"  {model}, {contender}: " + ", ".join(f"{name} {value:.3g}" for name, value in figures.items()),
+            flush=True,
+        )
+        for name, value in figures.items():
+            self._values[model][contender][name].append(value)
+
+    def table(self, model):
+        """Medians, with the least and the most."""
+        rows = self._values[model]
+        names = dict.fromkeys(name for figures in rows.values() for name in figures)
+        lines = [f"| {model} | {' | '.join(rows)} |", "|---" * (len(rows) + 1) + "|"]
+        lines += [f"| {name} | {' | '.join(_cell(row.get(name)) for row in rows.values())} |" for name in names]
+        return "\n".join(lines)
+
+    def draw(self, path, names):
+        from matplotlib.figure import Figure
+
+        chart = Figure(figsize=(3.6 * len(names) + 1, 1.9 * len(self._values)), layout="constrained")
+        grid = chart.subplots(len(self._values), len(names), squeeze=False, sharey="row")
+        for (model, rows), panes in zip(self._values.items(), grid, strict=True):
+            for name, pane in zip(names, panes, strict=True):
+                for place, (contender, figures) in enumerate(rows.items()):
+                    if values := figures.get(name):
+                        middle, colour = statistics.median(values), "#1fa67a" if "Shape" in contender else "#8a8f98"
+                        pane.barh(place, middle, color=colour, xerr=[[middle - min(values)], [max(values) - middle]])
+                        pane.annotate(f"  {middle:.3g}", (max(*values, 0), place), va="center")
+                pane.set(title=f"{model}: {name}", yticks=range(len(rows)), yticklabels=list(rows), xmargin=0.2)
+                pane.set_ylim(len(rows) - 0.5, -0.5)
+                pane.spines[["top", "right"]].set_visible(False)
+        chart.savefig(path, dpi=90)
+
+
+def _cell(values):
+    if not values:
+        return ""
+    middle, least, most = (f"{value:.3g}" for value in (statistics.median(values), min(values), max(values)))
+    return middle if least == most else f"{middle} ({least} to {most})"
+
+
+@contextlib.contextmanager
+def peak_memory(pid):
+    """Gives a dict that then has the most gigabytes resident in the process, and with its workers and compilers."""
+    root, done, peak = psutil.Process(pid), threading.Event(), {"own": 0.0, "all": 0.0}
+
+    def watch():
+        while not done.wait(0.5):
+            with contextlib.suppress(psutil.Error):
+                sizes = [process.memory_info().rss / 1e9 for process in (root, *root.children(recursive=True))]
+                peak.update(own=max(peak["own"], sizes[0]), all=max(peak["all"], sum(sizes)))
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield peak
+    finally:
+        done.set()
+
+
+def in_turn(items, round):
+    """Another goes first in each round."""
+    items = list(items)
+    return items[round % len(items) :] + items[: round % len(items)]
+
+
+def add_common_arguments(parser):
+    parser.add_argument("--repeats", type=int, default=3, choices=range(1, 21), metavar="1..20")
+    parser.add_argument("--pairs", type=int, default=15, help="of an eager and a compiled job, for the steady speed")
+    parser.add_argument("--device", default="cpu", help="such as cuda or cuda:1")
+    parser.add_argument("--dtype", default="float32", choices=("float32", "float16", "bfloat16"))
+    parser.add_argument("--full-size", action="store_true", help="the real widths and depths, with random weights")
+    parser.add_argument("--chart", default="benchmark.png", metavar="FILE")

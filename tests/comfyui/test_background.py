@@ -1,0 +1,80 @@
+"""The default settings on a new install: no job waits for a build."""
+
+import psutil
+import pytest
+from support.versions import batch_like_1
+from support.workflows import compile_node, lora, small, submit_checked, workflow
+
+pytestmark = [pytest.mark.comfyui, pytest.mark.xdist_group("background")]
+SMALL = {"size": (64, 64)}
+NODE = compile_node(background=True)
+
+
+@pytest.fixture(scope="module")
+def fresh(install):
+    with install(pack_name="shape cache-0.1").running() as running:
+        yield running
+
+
+def test_with_freeze_one_warm_up_job_turns_later_ones_compiled_with_no_build_in_the_server(fresh):
+    node = compile_node(background=True, freeze_after_warmup=True)
+    first = submit_checked(fresh, workflow("flux", lora("flux"), node, ("DynamicVRAM", {}), ("Watch", {}), **SMALL))
+    assert (first.eager, first.run["frozen"], first.run["queued_builds"]) == (True, False, True)
+    second = submit_checked(fresh, workflow("flux", node, size=(96, 64)))
+    assert (second.eager, second.run["frozen"]) == (True, True)
+    assert fresh.memory_after_freeing()["watched"] == 0  # the queued builds hold no model
+    fresh.wait_for_builds()
+    for edit in ({"size": (128, 96)}, {"batch": batch_like_1(2), "tokens": 9}):
+        job = submit_checked(fresh, workflow("flux-finetune", node, **edit))
+        assert (job.compiled, job.run["frozen"], job.reasons) == (True, True, "")
+    assert fresh.request("/probe/counts") == {"builds": 0, "traces": 0, "compiler_runs": 0}
+    assert fresh.graphs_on_disk() == len(fresh.buckets(job.run["model_hash"])) == 2
+
+
+@pytest.mark.parametrize("model", [small("one-level UNet"), "wan-quantised"], ids=["UNet", "quantised"])
+def test_other_kinds_of_block_reach_the_worker(fresh, model):
+    before = fresh.request("/probe/counts")
+    assert submit_checked(fresh, workflow(model, NODE, **SMALL)).eager
+    fresh.wait_for_builds()
+    job = submit_checked(fresh, workflow(model, NODE, size=(96, 80)))
+    assert (job.compiled, job.reasons, fresh.request("/probe/counts")) == (True, "", before)
+
+
+def test_a_killed_worker_is_reported_and_the_next_job_asks_again(fresh):
+    nodes = [workflow("wan", compile_node(background=True, dynamic=False), **SMALL) for _ in range(3)]
+    first = fresh.submit(nodes[0])
+    pid = fresh.wait_for(lambda: [b["pid"] for b in fresh.request("/shape_cache/nodes")["background"] if b["seconds"]])
+    psutil.Process(*pid).kill()
+    fresh.wait_for_builds()
+    (run,) = fresh.request(f"/shape_cache/runs/{first.id}")["runs"]
+    assert run["summary"].startswith("eager: WanAttentionBlock was not built: the build worker was killed")
+    assert submit_checked(fresh, nodes[1]).eager
+    fresh.wait_for_builds()
+    assert submit_checked(fresh, nodes[2]).compiled
+
+
+def test_another_packs_model_is_built_in_the_server_while_the_queue_is_empty(fresh, tmp_path):
+    node, before = compile_node(background=True, freeze_after_warmup=True), fresh.request("/probe/counts")
+    held = workflow(small("unknown"), node, **SMALL)
+    held["save"]["inputs"]["samples"] = held.add("hold", "Hold", samples=["sampler", 0], until=str(tmp_path / "go"))
+    id = fresh.queue(held)
+    try:
+        fresh.wait_for(lambda: [b for b in fresh.request("/shape_cache/nodes")["background"] if b["where"] == "server"])
+        assert fresh.request("/probe/counts") == before
+    finally:
+        (tmp_path / "go").touch()
+    fresh.history(id)
+    fresh.wait_for_builds()
+    (run,) = fresh.request(f"/shape_cache/runs/{id}")["runs"]
+    assert "while the queue is empty: a worker cannot import its class Mixer." in " ".join(run["reasons"])
+    job = submit_checked(fresh, workflow(small("unknown"), node, size=(96, 64)))
+    assert (job.compiled, job.run["frozen"], job.builds) == (True, True, 0)
+    assert fresh.request("/probe/counts")["builds"] == before["builds"] + 1
+
+
+def test_a_bucket_that_calls_its_norms_still_serves(fresh):
+    """The first release built no others. A hook on a norm gets one today."""
+    node = compile_node(dynamic=False, unbacked=False)
+    hooked = [("TorchHook", {"path": f"blocks.{index}.self_attn.norm_q", "strength": 2.0}) for index in range(3)]
+    jobs = [submit_checked(fresh, workflow("wan", node, *chain, **SMALL)) for chain in (hooked, [])]
+    assert [(job.builds, job.compiled) for job in jobs] == [(1, True), (0, True)]

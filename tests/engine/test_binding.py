@@ -1,0 +1,138 @@
+"""A restore with no trace serves only the code and state that were traced. `verify` is off, so as not to help."""
+
+import dataclasses
+import shutil
+import types
+
+import pytest
+import torch
+from support.toys import STATIC, Block, Compiled, Toy, toy_inputs
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from shape_cache.making import BINDING
+from shape_cache.store import LocalStore
+
+helpers = types.ModuleType("helpers")
+helpers.bend = lambda x, amount=2.0: torch.tanh(x * amount)
+SHIFT = 0.25
+FACTORS = (1.5, 2.5)
+
+
+class Base(Block):
+    def mix(self, x, context):
+        return super().mix(x, context) * FACTORS[0] + FACTORS[1]
+
+
+class Intricate(Base):
+    LIMIT = 3.0
+
+    def __init__(self, width):
+        super().__init__(width)
+        self.norm, self.options = nn.LayerNorm(width), {"scale": 0.5}
+        self.helper = types.SimpleNamespace(on=True)
+
+    @property
+    def doubled(self):
+        return 2 * self.gain
+
+    def forward(self, x, context):
+        mixed = super().mix(self.norm(x), context) * self.options.get("scale", 1.0) * self.doubled
+        mixed = helpers.bend(mixed + SHIFT).clamp(max=self.LIMIT) if self.helper.on else mixed
+        return (x if x is context else x * getattr(self, "extra", 0.75)) + mixed
+
+
+def intricate(store, **settings):
+    return Compiled(store, Toy(Intricate), verify=False, **STATIC, **settings)
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    store = tmp_path_factory.mktemp("intricate")
+    assert intricate(store)(prompt=6).builds == 1
+    return store
+
+
+@pytest.fixture
+def frozen(built, store):
+    shutil.copytree(built, store)
+    return lambda: intricate(store, freeze_after_warmup=True, warmup_runs=0)
+
+
+def on_both(change):
+    return lambda patch, toy: [change(block) for block in toy.both()]
+
+
+CHANGES = {
+    "a function of a module": lambda patch, _: patch.setattr(helpers, "bend", lambda x, amount=2.0: x.sin()),
+    "a function's code": lambda patch, _: patch.setattr(helpers.bend, "__code__", (lambda x, amount=2.0: x).__code__),
+    "a default": lambda patch, _: patch.setattr(helpers.bend, "__defaults__", (0.1,)),
+    "a global": lambda patch, _: patch.setitem(globals(), "SHIFT", -1.0),
+    "an item of a global": lambda patch, _: patch.setitem(globals(), "FACTORS", (-1.5, 0.5)),
+    "a class attribute": lambda patch, _: patch.setattr(Intricate, "LIMIT", 0.1),
+    "a base's method": lambda patch, _: patch.setattr(Block, "mix", lambda self, x, context: -x),
+    "a property": lambda patch, _: patch.setattr(Intricate, "doubled", property(lambda self: 0.1)),
+    "a method of torch's": lambda patch, _: patch.setattr(nn.LayerNorm, "forward", lambda self, x: x * 9),
+    "a function of torch's": lambda patch, _: patch.setattr(torch, "tanh", torch.sin),
+    "an attribute": on_both(lambda block: setattr(block, "gain", -1.0)),
+    "a new attribute": on_both(lambda block: setattr(block, "extra", 0.1)),
+    "an entry": on_both(lambda block: block.options.update(scale=0.01)),
+    "a lost entry": on_both(lambda block: block.options.clear()),
+    "a helper's state": on_both(lambda block: setattr(block.helper, "on", False)),
+    "a hook": on_both(lambda block: block.up.register_forward_hook(lambda *given: given[-1] * 5)),
+    "a layer's own forward": on_both(lambda block: setattr(block.norm, "forward", lambda x: x * 9)),
+    "a lost weight": on_both(lambda block: setattr(block.down, "bias", None)),
+}
+
+
+def test_a_restore_needs_no_trace(frozen):
+    job = frozen()(prompt=6)
+    assert (job.compiled, job.run["restored"], job.traces, job.builds, job.compiler_runs) == (True, 1, 0, 0, 0)
+
+
+@pytest.mark.parametrize("when", ["before the restore", "after it"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_gives_eagers_result(frozen, monkeypatch, change, when):
+    toy = frozen()
+    if when == "after it":
+        assert toy(prompt=6).compiled
+    CHANGES[change](monkeypatch, toy)
+    assert toy(prompt=6).eager
+
+
+def test_one_tensor_for_two_arguments_is_another_call(frozen):
+    toy, (x, _) = frozen(), toy_inputs()
+    assert toy.call(x, x).run["eager_calls"] == 1  # the second block gets two tensors
+
+
+def test_a_torch_function_mode_is_not_bypassed(frozen):
+    class Sine(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return (torch.sin if func is torch.tanh else func)(*args, **(kwargs or {}))
+
+    toy = frozen()
+    with Sine():
+        assert toy(prompt=6).eager
+
+
+def test_a_bucket_of_the_first_release_has_no_binding_and_is_restored_by_a_trace(warm_store):
+    store = LocalStore(warm_store)
+    (header,) = store.list(*store.models()).headers
+    blobs = store.read(header)
+    del blobs[BINDING]
+    store.write(header, blobs)
+    job = Compiled(warm_store)()
+    assert (job.compiled, job.traces, job.builds) == (True, 1, 0)
+
+
+def test_a_result_that_a_binding_cannot_put_together_is_restored_by_a_trace(store):
+    @dataclasses.dataclass
+    class Result:
+        sample: torch.Tensor
+
+    class Whole(Block):
+        def forward(self, x, context):
+            return Result(super().forward(x, context))
+
+    jobs = [Compiled(store, Whole(), **STATIC)() for _ in range(2)]
+    assert [(job.compiled, job.builds, job.traces) for job in jobs] == [(True, 1, 1), (True, 0, 1)]
