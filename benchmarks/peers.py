@@ -36,7 +36,7 @@ class Bench:
     def __init__(self, server, model, node, options):
         self.server, self.model, self.node, self.options = server, model, node, options
         self.scale = 4 if options.full_size else 1
-        self.errors = []
+        self.errors, server.patience = [], 3600
 
     def running(self):
         device, _, index = self.options.device.partition(":")

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+
+from comfy import model_management
 from comfy_api.latest import ComfyExtension, io
 from server import PromptServer
 
+from ..shape_cache.compiler import triton_kernels
 from .compile_node import ShapeCacheCompile, ShapeCacheCompileControlNet, ShapeCacheCompileVAE
 from .report_node import ShapeCacheReport
 from .routes import add_routes
-from .state import builder, jobs, schedule
+from .state import builder, jobs, models, schedule
 from .warm_node import ShapeCacheWarmUp
 from .web_files import serve_web_files
 
@@ -20,7 +24,7 @@ class ShapeCacheExtension(ComfyExtension):
             add_routes(server.routes)
             serve_web_files(server.app)
             jobs.follow(server.prompt_queue)
-            schedule.follow(server.prompt_queue, builder.use_idle_time)
+            schedule.follow(server.prompt_queue, _use_idle_time)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [
@@ -30,3 +34,15 @@ class ShapeCacheExtension(ComfyExtension):
             ShapeCacheReport,
             ShapeCacheWarmUp,
         ]
+
+
+def _use_idle_time() -> bool:
+    _prepare_restores()
+    return builder.use_idle_time()
+
+
+@functools.cache
+def _prepare_restores() -> None:
+    """Once the server has started. A CPU's kernels are loaded without Inductor."""
+    if model_management.get_torch_device().type != "cpu" and models.store.models():
+        triton_kernels.start_up()

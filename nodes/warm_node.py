@@ -10,12 +10,13 @@ import torch
 from comfy import model_management, sample, utils
 from comfy_api.latest import io
 
+from ..shape_cache.digest import digest
 from ..shape_cache.errors import Miss, WarmListError
 from ..shape_cache.warm_list import GUIDANCE, Entry, read_entries, result_lines
 from ..shape_cache.warming import warm_entry
 from . import workloads
 from .host import ComfyHost
-from .state import jobs
+from .state import jobs, models
 
 _TOOLTIPS = {
     "sizes": "Such as 1024x1024, 832x1216, or with frames 1280x720x81; one a line, or with commas. "
@@ -65,6 +66,12 @@ class ShapeCacheWarmUp(io.ComfyNode):
         except WarmListError as error:
             return str(error)
         return True
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> str:
+        """ComfyUI must not answer "covered" from its cache once a bucket has gone."""
+        store = models.store
+        return digest([sorted(store.list(model).sizes) for model in store.models()])
 
     @classmethod
     def execute(cls, model: Any, positive: Any, negative: Any = None, vae: Any = None, **lists: Any) -> io.NodeOutput:

@@ -140,10 +140,13 @@ def _extent(tensor: Tensor) -> tuple[int, int]:
 def _set_aside(run: Run, region: Region, bucket: Bucket, error: Exception) -> str:
     """For this run only, since the cause may be the job's. A bucket that has never run may blame its unbacked batch."""
     reason = run.failed_buckets[bucket] = f"its bucket failed when it ran ({summary(error)})"
-    if bucket.unsaved and bucket.header.coverage.unbacked and not raised_outside_graph(error):
-        with region.lock:
-            region.backed_because = f"with an unbacked one {reason}"
-            region.drop(bucket)
+    if bucket.header.coverage.unbacked and not raised_outside_graph(error):
+        if run.is_first_trial(bucket):
+            _retire(run, region, bucket, reason)
+        elif bucket.unsaved:
+            with region.lock:
+                region.backed_because = f"with an unbacked one {reason}"
+                region.drop(bucket)
     return reason
 
 
@@ -157,6 +160,8 @@ def _retire(run: Run, region: Region, bucket: Bucket, difference: str) -> str:
         run.model.unusable[bucket.header.id] = f"A stored bucket of {region.name} was retired, because {difference}."
         if bucket.header.coverage.unbacked:  # worth one more build
             region.backed_because = f"with an unbacked one {difference}"
+            if run.is_first_trial(bucket):
+                run.warm_up_again()
         else:
             region.retired = [*region.retired, (Bucket(bucket.header, binding=bucket.binding), reason)]
             for trace in region.traces:

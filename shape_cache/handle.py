@@ -108,6 +108,7 @@ class Handle:
                 run.favouring = entry.favourite
                 results.append(warm_entry(entry, call, lambda: [run], self._model.host))
                 if (progress or _log_progress)(len(results), len(entries), results[-1]) is False:
+                    run.counts = False
                     break
         return results
 

@@ -38,6 +38,7 @@ class Run:
         self.began = model.ledger.now()
         self.batch: Batch | None = None  # the builds that it has queued
         self.warming = warming  # a warm-up is never frozen, and waits for its builds
+        self.counts = True  # towards `warmup_runs`
         self.last_miss: str | None = None
         self.favouring = False  # in a warm-up of a favourite size, only a favourite bucket will do
         self.record = RunRecord(model.plan.model_hash, model.plan.model_name, settings, **origin)
@@ -73,6 +74,16 @@ class Run:
         """The buckets that cover the call, favourites first."""
         buckets = region.covering(call)
         return [bucket for bucket in buckets if bucket.header.favourite] if self.favouring else buckets
+
+    def is_first_trial(self, bucket: Bucket) -> bool:
+        """Whether the bucket was built in the background and has yet to serve a real call."""
+        return not bucket.hits and self.model.ledger.has_delivered(bucket.header.id)
+
+    def warm_up_again(self) -> None:
+        """The warm-up has turned out not to be done, and freeze must not keep it so."""
+        self.counts = False
+        if self.warmup:
+            self.warmup.restart()
 
     def queued(self) -> Batch:
         with self._lock:
@@ -201,12 +212,12 @@ def finish(runs: Iterable[Run], *, succeeded: bool, counts: bool = True) -> None
     counted = set()
     for run in sorted(runs, key=lambda run: run.batch is None):
         count_run = None
-        if succeeded and counts and run.warmup and run.warmup.name not in counted:
+        if succeeded and counts and run.counts and run.warmup and run.warmup.name not in counted:
             counted.add(run.warmup.name)
             count_run = run.warmup.count_run
         if run.batch:
             run.model.ledger.close(run.batch, count_run)
-        elif count_run:
+        elif count_run and not run.model.ledger.is_waiting:  # or a restart could freeze half a model
             count_run()
         if succeeded and not (run.record.compiled_calls or run.record.eager_calls):
             idle = "none of its blocks was called" if run.model.plan.regions else "it has no part that a graph can take"

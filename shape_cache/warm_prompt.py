@@ -8,32 +8,46 @@ from .errors import WarmListError
 
 Prompt = dict[str, Any]
 NODE = "ShapeCacheWarmUp"
+_PROMPTS = ("positive", "conditioning", "cond1")  # as samplers and guiders name theirs
 
 
 def warm_up_prompt(workflow: Any, lists: dict[str, str]) -> Prompt:
     """A Warm-up node in the place of each sampler or guider that a Compile node feeds, and what those need."""
-    workflow = workflow.get("prompt", workflow) if isinstance(workflow, dict) else workflow
-    nodes = workflow.values() if isinstance(workflow, dict) else [None]
-    if not all(
-        isinstance(node, dict) and "class_type" in node and isinstance(node.get("inputs"), dict) for node in nodes
-    ):
+    match workflow:
+        case {"prompt": dict(inner)} if "class_type" not in inner:  # the body of a request, not a node of that name
+            workflow = inner
+    if not (isinstance(workflow, dict) and all(map(_is_node, workflow.values()))):
         raise WarmListError("The workflow is not in API format. In ComfyUI, save it with Export (API).")
-    vaes = (node["inputs"].get("vae") for node in nodes if node["class_type"] == "VAEDecode")
-    vae = next((link for link in vaes if _is_fed_by(workflow, link, "ShapeCacheCompileVAE")), None)
     prompt: Prompt = {}
     for id, node in workflow.items():
         given = node["inputs"]
-        links = {"model": given.get("model"), "positive": given.get("positive", given.get("conditioning"))}
+        links = {"model": given.get("model"), "positive": next(filter(None, map(given.get, _PROMPTS)), None)}
         samples = "latent_image" in given or node["class_type"].endswith("Guider")
         if samples and _is_link(links["positive"]) and _is_fed_by(workflow, links["model"], "ShapeCacheCompile"):
             links = {
-                name: link for name, link in {**links, "negative": given.get("negative"), "vae": vae}.items() if link
+                name: link
+                for name, link in {**links, "negative": given.get("negative"), "vae": _vae_after(workflow, id)}.items()
+                if link
             }
             prompt |= {other: workflow[other] for other in _ancestors(workflow, list(links.values()))}
             prompt[f"warm-up {id}"] = {"class_type": NODE, "inputs": {**links, **lists}}
     if not prompt:
         raise WarmListError("No sampler or guider in the workflow gets its model from a Compile (Shape Cache) node.")
     return prompt
+
+
+def _vae_after(workflow: Prompt, sampler: str) -> Any:
+    """That of the nearest decode, if it is compiled."""
+    decodes = [node["inputs"] for node in workflow.values() if node["class_type"].startswith("VAEDecode")]
+    before = [(_ancestors(workflow, [inputs.get("samples")]), inputs.get("vae")) for inputs in decodes]
+    _, vae = min((pair for pair in before if sampler in pair[0]), key=lambda pair: len(pair[0]), default=((), None))
+    return vae if _is_fed_by(workflow, vae, "ShapeCacheCompileVAE") else None
+
+
+def _is_node(value: Any) -> bool:
+    return (
+        isinstance(value, dict) and isinstance(value.get("class_type"), str) and isinstance(value.get("inputs"), dict)
+    )
 
 
 def _is_link(value: Any) -> bool:

@@ -29,6 +29,8 @@ def warm_entry(entry: Entry, call: Callable[[Entry], Any], runs: Callable[[], Se
         if host.must_raise(error) and not host.is_out_of_memory(error):
             raise
         reason = str(error) if isinstance(error, Miss) else f"it failed ({summary(error)})"
+        for run in runs():
+            run.counts = False  # it may have built a part of the model only
     compiled, eager, built = (now - then for now, then in zip(totals(), before, strict=True))
     if eager:
         reason = reason or next(run.last_miss for run in runs() if run.last_miss)

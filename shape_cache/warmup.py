@@ -44,6 +44,9 @@ class Warmup:
         # A count that cannot be kept would never reach `warmup_runs`, and freeze would never hold.
         return is_frozen(settings, warm=True, runs=count) or not self._write(count or 0)
 
+    def restart(self) -> None:
+        self._write(0)
+
     def count_run(self) -> None:
         count = self._model.store.read_runs(*self.name)
         if count is not None and count < LIMITS["warmup_runs"][1]:

@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ IDLE_SECONDS = 20.0
 _MOST_REQUESTS = 4096  # each is some tens of kilobytes
 _TRIES = 2  # for one region, of workers that crash, hang or run out of memory
 _PAUSE_SECONDS = 0.5
+_MOST_REFUSALS = 600  # five minutes
 
 
 class Schedule:
@@ -121,6 +122,7 @@ class Builder:
             except Unwelcome:
                 self._dismiss_worker()
                 self._started.pop(request, None)
+                request.refusals += 1
                 time.sleep(_PAUSE_SECONDS)
                 continue
             except Exception as error:
@@ -139,20 +141,25 @@ class Builder:
         region, device = request.region, request.order.ambient.device
         if region.name in request.batch.failed or self.refusal(region, device) or request.is_needless():
             return False
-        if any(delivery.binding is None for delivery in request.answers()):
-            return self.schedule.has_idle_time  # only a trace can tell whether that bucket serves it
+        if self.schedule.has_idle_time and any(delivery.binding is None for delivery in request.answers()):
+            return True  # only a trace can tell whether that bucket serves it
         if why := request.sketch.obstacle or region.no_worker_because:
             return self._pass_on(request, why)
         if request.is_over_limit():
             return False
+        if request.refusals > _MOST_REFUSALS and not self.schedule.has_idle_time:
+            return self._pass_on(request, f"{device} has no room for a worker")
         answer = self._ask_worker(request)
+        if answer is None:
+            return False
         if isinstance(answer, Product):
             if request.take(answer):
+                self._losses.pop(region, None)
                 return self.schedule.has_idle_time and not request.is_needless()
             answer = Setback("unlike", "a worker's code or settings differ from this process's")
-        if answer.kind == "memory":
+        if answer.kind == "memory" and device.type == "cpu":
             raise Lost(answer.reason)
-        if answer.kind == "unlike":
+        if answer.kind != "machine":  # on a full GPU the host itself needs no second context
             region.no_worker_because = answer.reason
             return self._pass_on(request, answer.reason)
         self._obstacles[device] = answer.reason
@@ -160,26 +167,27 @@ class Builder:
         request.batch.fail(f"{region.name} cannot be built here: {answer.reason}")
         return False
 
-    def _ask_worker(self, request: Request) -> Product | Setback:
+    def _ask_worker(self, request: Request) -> Product | Setback | None:
         device = request.order.ambient.device
-        # A context, and the block's inputs with room for what it makes of them. Once it has those, only a reserve.
-        if not self.schedule.has_room(device, 2**31 + 16 * request.sketch.bytes):
+        # A context, and the block's tensors with room for what it makes of them. Once it has those, only a reserve.
+        if not self.schedule.has_room(device, 2**31 + request.sketch.bytes + 16 * request.sketch.argument_bytes):
             raise Unwelcome
         if not (self._worker and self._worker.alive):
             self._dismiss_worker()
             self._worker = Worker(request.order.host)
         self._on_gpu = device.type != "cpu"
         self._started[request] = time.monotonic()
+        graphs = {delivery.header.graph for delivery in request.answers()}
         return self._worker.build(
-            request.order, request.sketch, lambda: not request.is_void and self.schedule.has_room(device, 2**29)
+            (request.order, replace(request.sketch, near={}), graphs),
+            lambda: not request.is_void and self.schedule.has_room(device, 2**29),
         )
 
     def _pass_on(self, request: Request, why: str) -> bool:
         if self.schedule.has_idle_time:
             request.batch.note(f"{request.region.name} is built in the server while the queue is empty: {why}.")
         else:
-            request.region.in_job_because = why
-            request.batch.failed.add(request.region.name)
+            request.leave_to_job(why)
         return self.schedule.has_idle_time
 
     def _lose(self, request: Request, reason: str) -> None:

@@ -50,6 +50,9 @@ class Ledger:
         with self._lock:
             return [delivery for delivery in self._deliveries if delivery.visible_from > tick]
 
+    def has_delivered(self, id: str) -> bool:
+        return any(delivery.header.id == id for delivery in self.unseen(-1))
+
     @property
     def is_waiting(self) -> bool:
         return any(batch.open for batch in self._batches)

@@ -10,6 +10,7 @@ import torch
 
 from ..bucket import Header
 from ..compiler import Binding
+from ..environment import Ambient
 from ..errors import Miss, summary
 from ..making import BINDING, Order, make
 from ..model import ModelCache
@@ -33,6 +34,7 @@ class Request:
     began: int  # its run's tick in the model's ledger
     missed: frozenset[str]  # the buckets that the real call had, and could not use
     max_graphs: int
+    refusals: int = 0  # how often the device had no room for it
 
     @property
     def is_void(self) -> bool:
@@ -61,13 +63,19 @@ class Request:
         if binding and not self._fits(binding):
             return False
         if product.header.id in self.missed:
-            self.region.in_job_because = "a build without the real call gave a bucket that does not serve it"
+            self.leave_to_job("a build without the real call gave a bucket that does not serve it")
         elif not self.is_void:
             self.model.ledger.deliver(self.batch, Delivery(product.header, binding))
             if problem := self.model.keep(product.header, product.blobs):
                 self.batch.note(problem)
             log.info("Shape Cache has built %s in the background.", self.region.name)
         return True
+
+    def leave_to_job(self, why: str) -> None:
+        """Its run does not count, or freeze would forbid that build."""
+        self.region.in_job_because = why
+        self.batch.failed.add(self.region.name)
+        self.batch.fail(f"{self.region.name} is left to the next job to build: {why}")
 
     def settle_here(self) -> None:
         """In a process that runs no job. A failure is kept on the region, where the next run finds it."""
@@ -76,6 +84,8 @@ class Request:
             header.graph for header in self._stored() if self._is_covered(header) and header.id not in self.missed
         }
         with region.lock, order.ambient.casting(), torch.inference_mode(self.sketch.inference):
+            if Ambient.now(order.ambient.device) != order.ambient:
+                return self.leave_to_job("torch's settings are others while the job runs")
             known = (trace for trace in region.traces if trace.failure or trace.digest in graphs)
             if any(trace.accepts(self.sketch.frame()) for trace in known):
                 return
@@ -86,6 +96,8 @@ class Request:
                         return
                     made, product = produce(order, self.sketch)
             except Miss as miss:
+                if self.sketch.has_gaps:  # which may be the cause
+                    return self.leave_to_job(str(miss))
                 region.remember_trace_failure(self, str(miss))
                 self.batch.fail(f"{region.name} cannot be built: {summary(miss)}")
                 return
@@ -93,7 +105,7 @@ class Request:
         if made.trace.failure:
             self.batch.fail(f"{region.name} cannot be built: {made.trace.failure}")
         elif product and not self.take(product):
-            region.in_job_because = "what it reads changes while it is built"
+            self.leave_to_job("what it reads changes while it is built")
 
     def _fits(self, binding: Binding) -> bool:
         return binding.accepts(self.sketch.outline())

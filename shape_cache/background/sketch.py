@@ -35,6 +35,7 @@ class Absent:
 class Sketch:
     data: bytes
     tensors: list[TensorOutline]
+    argument_bytes: int
     inference: bool
     obstacle: str | None  # why no other process can make the frame
     # This process's own objects, which a worker does not get. They may hold a model, so nothing here holds them.
@@ -46,11 +47,16 @@ class Sketch:
         file = io.BytesIO()
         writer = _Writer(file, frame, options)
         writer.dump(frame)
-        return cls(file.getvalue(), writer.tensors, torch.is_inference_mode_enabled(), writer.obstacle, writer.near)
+        size, inference = sum(tensor.nbytes for tensor in frame.tensors.values()), torch.is_inference_mode_enabled()
+        return cls(file.getvalue(), writer.tensors, size, inference, writer.obstacle, writer.near)
 
     @property
     def bytes(self) -> int:
         return sum(torch.Size(tensor.shape).numel() * tensor.dtype.itemsize for tensor in self.tensors)
+
+    @property
+    def has_gaps(self) -> bool:
+        return any(reference() is None for reference in self.near.values())
 
     def frame(self) -> Frame:
         """With tensors of zeros."""

@@ -31,6 +31,10 @@ class Setback:
     reason: str
 
 
+Task = tuple[Order, Sketch, set[str]]  # with the graphs that have been built for these sizes
+Answer = Product | Setback | None  # None: it has one of those graphs
+
+
 def produce(order: Order, sketch: Sketch) -> tuple[Made, Product | None]:
     """Builds, and runs the graph once on zeros, which is when Triton kernels are tuned. Raises Miss."""
     with order.ambient.casting(), torch.inference_mode(sketch.inference):
@@ -49,14 +53,17 @@ def produce(order: Order, sketch: Sketch) -> tuple[Made, Product | None]:
     return produce(made.order.backed(made.trace.failure), sketch) if made.order.unbacked else (made, None)
 
 
-def answer(request: bytes) -> Product | Setback:
+def answer(request: bytes) -> Answer:
     """In a worker."""
     order = None
     try:
-        order, sketch = pickle.loads(request)
+        order, sketch, graphs = pickle.loads(request)
         if obstacle := build_obstacle(order.ambient.device):
             return Setback("machine", obstacle)
         _adopt(order)
+        with order.ambient.casting(), torch.inference_mode(sketch.inference):
+            if graphs and make(order, sketch.frame, build=False).trace.digest in graphs:
+                return None
         made, product = produce(order, sketch)
         return product or Setback("unlike", f"in a worker {made.trace.failure}")
     except Exception as error:

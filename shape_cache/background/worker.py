@@ -10,14 +10,11 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 from .. import process
 from ..host import Host
-from ..making import Order
 from . import work
-from .sketch import Sketch
 
 HANG_SECONDS = 30 * 60.0  # for one bucket
 _GLANCE_SECONDS = 0.2
@@ -52,9 +49,9 @@ class Worker:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def build(self, order: Order, sketch: Sketch, is_welcome: Callable[[], bool]) -> work.Product | work.Setback:
+    def build(self, task: work.Task, is_welcome: Callable[[], bool]) -> work.Answer:
         """After Lost or Unwelcome the worker must be stopped."""
-        self._outbox.put(pickle.dumps((order, replace(sketch, near={}))))
+        self._outbox.put(pickle.dumps(task))
         for _ in range(round(HANG_SECONDS / _GLANCE_SECONDS)):  # not the clock, which goes on while a laptop sleeps
             try:
                 answer = self._answers.get(timeout=_GLANCE_SECONDS)
@@ -64,7 +61,7 @@ class Worker:
                 raise Unwelcome from None
             if answer is None:
                 raise Lost(self._cause_of_death())
-            result: work.Product | work.Setback = pickle.loads(answer)
+            result: work.Answer = pickle.loads(answer)
             return result
         raise Lost(f"the build worker gave no answer in {HANG_SECONDS:.0f} s, and was stopped")
 

@@ -80,7 +80,9 @@ class Guards:
                 slot = writer.slot(source)
                 writer.check(slot, "tensor" if isinstance(writer.values[slot], Tensor) else "is")
         inputs = [writer.slot(source) for source in self._inputs]
-        writer.check_code([code for code in self._code if code.co_code != entry.__code__.co_code])
+        traced = [code for code in self._code if code.co_code != entry.__code__.co_code]
+        writer.check_code(traced)
+        writer.check_absences(traced)
         tensors = {id(writer.values[slot]) for slot, kind, _ in writer.checks if kind in ("argument", "tensor")}
         return Binding(
             {
@@ -173,6 +175,15 @@ class _Writer:
         for code in traced:
             if code not in covered and not _is_fixed_by_key(Path(code.co_filename)):
                 raise Unnameable(f"nothing leads to the code of {code.co_name}")
+
+    def check_absences(self, traced: list[CodeType]) -> None:
+        """Dynamo has no guard for what `hasattr` or `getattr` did not find on a Python module."""
+        modules = [(step[2], slot) for step, slot in self.steps.items() if type(self.values[slot]) is ModuleType]
+        for code in (code for code in traced if {"hasattr", "getattr"} & set(code.co_names)):
+            names = [name for name in code.co_consts if isinstance(name, str) and name.isidentifier()]
+            for slot in (slot for alias, slot in modules if alias in code.co_names):
+                for name in (name for name in names if name not in vars(self.values[slot])):
+                    self.check(self._step(slot, "attribute", "__dict__"), "contains", name)
 
     def _is_of_call(self, slot: int) -> bool:
         return slot in (1, 2) or (slot > 2 and self._is_of_call(list(self.steps)[slot - len(ROOTS)][0]))

@@ -44,7 +44,8 @@ def identity(value: Any) -> str:
     if kind in PLAIN:
         return repr(value)
     if kind is FunctionType:
-        return f"{_fixed(value.__code__)} in {_home(value.__globals__.get('__name__', ''))}"
+        # The name too: torch makes several of its functions from one piece of code.
+        return f"{value.__name__} {_fixed(value.__code__)} in {_home(value.__globals__.get('__name__', ''))}"
     if kind in (MethodType, staticmethod, classmethod):
         return f"{kind.__name__} {identity(value.__func__)}"
     if kind is property:

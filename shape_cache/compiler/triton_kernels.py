@@ -15,6 +15,13 @@ _GROUP = "__grp__"  # Triton's index of a kernel's files; it holds absolute path
 _MANIFEST = "manifest"
 
 
+def start_up() -> None:
+    """Imports what `load` needs, which takes seconds. A host calls it while it has nothing else to do."""
+    with contextlib.suppress(Exception):  # `load` will meet it again, and report it
+        from torch._inductor import codecache, select_algorithm  # noqa: F401
+        from torch._inductor.runtime import triton_heuristics  # noqa: F401
+
+
 def dump(kernel: Any) -> bytes:
     if len(kernel.launchers) != 1:
         raise RuntimeError(f"the kernel {kernel.fn.__name__} has not been tuned")

@@ -25,3 +25,12 @@ def test_loras_and_quantised_weights_cost_no_build_and_a_restart_restores(instal
     with server.running([flag]):
         again = job("flux-finetune", size=(320, 320))
     assert (again.builds, again.compiler_runs, again.run["restored"], again.compiled) == (0, 0, 2, True)
+
+
+def test_the_worker_builds_and_tunes_for_the_gpu(install):
+    node = compile_node(background=True, freeze_after_warmup=True)
+    with install().running(["--bf16-unet"]) as server:
+        assert submit_checked(server, workflow("flux", node, lora("flux")), 2e-2).eager
+        server.wait_for_builds()
+        job = submit_checked(server, workflow("flux", node, size=(512, 384)), 2e-2)
+        assert (job.compiled, job.reasons, server.request("/probe/counts")["builds"]) == (True, "", 0)

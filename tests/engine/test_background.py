@@ -13,8 +13,8 @@ import psutil
 import pytest
 import torch
 from support import ROOT
-from support.toys import STATIC, Block, Compiled, TooLargeForAWorker, Toy, toy_inputs
-from support.versions import batch_like_1
+from support.toys import STATIC, Block, Compiled, Numbered, TooLargeForAWorker, Toy, spoil, toy_inputs
+from support.versions import UNBACKED, batch_like_1
 
 from shape_cache import handle
 from shape_cache.background import builder, worker
@@ -100,7 +100,7 @@ def test_a_runs_buckets_are_adopted_together_and_it_counts_only_then(store, gate
     early = toy(tokens=6)
     assert (early.eager, early.run["frozen"]) == (True, True)
     assert "frozen, and it is still being built" in early.reasons
-    assert not Compiled(store, freeze_after_warmup=True, warmup_runs=2, **STATIC)(tokens=6).run["frozen"]
+    assert not Compiled(store, freeze_after_warmup=True, **STATIC)(tokens=6).run["frozen"]
     gate.is_open = True
     assert toy.handle.wait(300)
     jobs = [toy(tokens=tokens) for tokens in (6, 7, 8)]
@@ -188,6 +188,30 @@ def test_code_that_only_this_process_has_is_not_served_by_a_workers_bucket(store
     job = toy()
     assert (job.compiled, job.builds) == (True, 1)
     assert "built in the job: a worker's code or settings differ from this process's" in job.reasons
+
+
+def test_blocks_that_differ_in_state_but_not_in_graph_are_built_once(store, caplog):
+    model = Toy(Numbered)
+    model.stack[1].number = 2
+    toy = in_background(store, model, freeze_after_warmup=True)
+    assert toy().eager
+    assert toy.handle.wait(300)
+    job = toy()
+    assert (job.compiled, job.builds, caplog.text.count("has built Numbered in the background")) == (True, 0, 1)
+
+
+@pytest.mark.skipif(not UNBACKED, reason="this torch has no unbacked batch to fall back from")
+def test_a_bucket_that_fails_its_first_check_is_built_again_with_a_backed_batch_despite_freeze(store, monkeypatch):
+    toy = in_background(store, freeze_after_warmup=True)
+    toy()
+    assert toy.handle.wait(300)
+    with monkeypatch.context() as patch:
+        spoil(patch, lambda results: [result + 1 for result in results])
+        assert "its bucket was retired" in toy().reasons
+    assert not toy().run["frozen"]
+    assert toy.handle.wait(300)
+    job = toy()
+    assert (job.compiled, job.run["frozen"], "has a backed batch" in job.reasons) == (True, True, True)
 
 
 def test_a_job_that_may_not_run_eagerly_waits_for_its_build(store):

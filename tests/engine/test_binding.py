@@ -30,6 +30,7 @@ class Intricate(Base):
     def __init__(self, width):
         super().__init__(width)
         self.norm, self.options = nn.LayerNorm(width), {"scale": 0.5}
+        self.pool = nn.functional.max_pool2d
         self.helper = types.SimpleNamespace(on=True)
 
     @property
@@ -39,6 +40,7 @@ class Intricate(Base):
     def forward(self, x, context):
         mixed = super().mix(self.norm(x), context) * self.options.get("scale", 1.0) * self.doubled
         mixed = helpers.bend(mixed + SHIFT).clamp(max=self.LIMIT) if self.helper.on else mixed
+        mixed = self.pool(mixed[:, None], 1)[:, 0] * getattr(helpers, "boost", 1.0)
         return (x if x is context else x * getattr(self, "extra", 0.75)) + mixed
 
 
@@ -74,6 +76,8 @@ CHANGES = {
     "a property": lambda patch, _: patch.setattr(Intricate, "doubled", property(lambda self: 0.1)),
     "a method of torch's": lambda patch, _: patch.setattr(nn.LayerNorm, "forward", lambda self, x: x * 9),
     "a function of torch's": lambda patch, _: patch.setattr(torch, "tanh", torch.sin),
+    "a new attribute of a module": lambda patch, _: patch.setattr(helpers, "boost", 3.0, raising=False),
+    "a function with the same code": on_both(lambda block: setattr(block, "pool", nn.functional.adaptive_max_pool2d)),
     "an attribute": on_both(lambda block: setattr(block, "gain", -1.0)),
     "a new attribute": on_both(lambda block: setattr(block, "extra", 0.1)),
     "an entry": on_both(lambda block: block.options.update(scale=0.01)),

@@ -109,7 +109,8 @@ def test_a_guider_and_a_compiled_vae_are_found_and_the_rest_is_left_out():
         "guider": ("BasicGuider", {"model": ["fast", 0], "conditioning": ["text", 0]}),
         "plain": ("KSampler", {"model": ["load", 0], "positive": ["text", 0], "latent_image": ["load", 0]}),
         "vae": ("ShapeCacheCompileVAE", {}),
-        "decode": ("VAEDecode", {"vae": ["vae", 0]}),
+        "decode": ("VAEDecodeTiled", {"vae": ["vae", 0], "samples": ["sampler", 0]}),
+        "sampler": ("SamplerCustomAdvanced", {"guider": ["guider", 0], "latent_image": ["load", 0]}),
     }
     workflow = {id: {"class_type": kind, "inputs": inputs} for id, (kind, inputs) in kinds.items()}
     prompt = warm_up_prompt({"prompt": workflow}, {"sizes": "64x64"})

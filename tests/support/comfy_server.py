@@ -19,7 +19,6 @@ from safetensors.torch import load_file
 from . import ROOT
 from .outcome import Outcome
 
-_TIMEOUT = 1800
 _GGUF = "ComfyUI-GGUF"
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -41,6 +40,8 @@ class Job(Outcome):
 
 class Server:
     """Each start has an empty Inductor folder. The store is `user/__shape_cache` under `folder`."""
+
+    patience = 600  # seconds
 
     def __init__(self, comfyui, folder, models, pack_name="shape-cache", archive=None, peers=()):
         self.comfyui, self.folder, self.models = comfyui, folder, models
@@ -104,7 +105,7 @@ class Server:
 
     def fetch(self, route, data=None, content_type="application/json", method=None):
         request = urllib.request.Request(self.url + route, data, {"Content-Type": content_type}, method=method)
-        with _http.open(request, timeout=_TIMEOUT) as response:
+        with _http.open(request, timeout=self.patience) as response:
             return response.read()
 
     def refusal(self, route, data=None, **options):
@@ -168,7 +169,7 @@ class Server:
             return self.request("/system_stats")
 
     def wait_for(self, condition):
-        deadline = time.monotonic() + _TIMEOUT
+        deadline = time.monotonic() + self.patience
         while not (result := condition()):
             if self._process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"ComfyUI has stopped or hangs:\n{self.log[-4000:]}")

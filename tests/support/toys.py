@@ -48,6 +48,13 @@ class TooLargeForAWorker(Block):
         super().__setstate__(state)
 
 
+class Numbered(Block):
+    number = 1
+
+    def forward(self, x, context):
+        return super().forward(x, context) if self.number > 0 else x
+
+
 class Toy(nn.Module):
     def __init__(self, block=Block, width=WIDTH):
         super().__init__()
