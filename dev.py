@@ -2,7 +2,7 @@
 
 usage: python dev.py demo | test [pytest arguments] | check | benchmark [NAME] [arguments]
 
-The benchmarks are peers (the default), library, costs, families and parts.
+The benchmarks are peers (the default), library, costs, families, parts and store.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).absolute().parent
 BIN = ROOT / ".venv" / ("Scripts" if os.name == "nt" else "bin")
-SOURCES = ("__init__.py", "nodes", "shape_cache", "dev.py", "doctor.py")
-BENCHMARKS = ("peers", "library", "costs", "families", "parts")
+SOURCES = ("__init__.py", "nodes", "shape_cache", "command.py", "dev.py", "doctor.py")
+BENCHMARKS = ("peers", "library", "costs", "families", "parts", "store")
 # Hundreds of megabytes of media, which a server starts without.
 UNNEEDED = ("comfyui-workflow-templates", "comfyui-embedded-docs")
 

@@ -5,6 +5,5 @@ import sys
 from pathlib import Path
 
 if __name__ == "__main__":
-    sys.path.insert(0, str(Path(__file__).absolute().parent))  # ComfyUI's portable Python leaves it out
     sys.argv.insert(1, "doctor")
-    runpy.run_module("shape_cache", run_name="__main__")
+    runpy.run_path(str(Path(__file__).with_name("command.py")), run_name="__main__")

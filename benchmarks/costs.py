@@ -1,10 +1,10 @@
 """Measures what a frozen miss costs, what a favourite size gains, and what switching between buckets takes."""
 
 import argparse
-import statistics
 import tempfile
 from pathlib import Path
 
+from figures import in_turn, median_and_spread
 from host import comfyui_or_exit
 from support.comfy_server import Server, write_checkpoints
 from support.workflows import compile_node, submit_checked, workflow
@@ -13,10 +13,13 @@ STEADY = {"size": (512, 512), "steps": 2}
 
 
 def speed(server, node, pairs):
-    """With its quartiles."""
-    _, *jobs = (submit_checked(server, workflow("flux", node, **STEADY)) for _ in range(1 + pairs))
-    low, middle, high = statistics.quantiles(job.bypassed.seconds / job.seconds for job in jobs)
-    return f"{middle:.3f}x ({low:.3f} to {high:.3f})"
+    submit_checked(server, workflow("flux", node, **STEADY))
+    ratios = []
+    for turn in range(pairs):
+        chains = in_turn({"eager": [], "node": [node]}.items(), turn)
+        seconds = {name: server.submit(workflow("flux", *chain, **STEADY)).seconds for name, chain in chains}
+        ratios.append(seconds["eager"] / seconds["node"])
+    return "{:.3f}x ± {:.3f}".format(*median_and_spread(ratios))
 
 
 def warm(server, node, **lists):
@@ -28,7 +31,7 @@ def warm(server, node, **lists):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=31)
+    parser.add_argument("--pairs", type=int, default=60)
     pairs, comfyui = parser.parse_args().pairs, comfyui_or_exit()
     exact, sides = compile_node(dynamic=False, freeze_after_warmup=True), range(128, 256, 32)
     with tempfile.TemporaryDirectory() as name:

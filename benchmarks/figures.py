@@ -1,6 +1,7 @@
 """Collects a benchmark's figures, and gives them as a table and a chart."""
 
 import contextlib
+import random
 import statistics
 import threading
 from collections import defaultdict
@@ -71,6 +72,13 @@ def peak_memory(pid):
         done.set()
 
 
+def median_and_spread(values):
+    """The median, and half the width of its 95% interval by the bootstrap."""
+    draw = random.Random(0).choices
+    medians = sorted(statistics.median(draw(values, k=len(values))) for _ in range(1000))
+    return statistics.median(values), (medians[974] - medians[25]) / 2
+
+
 def in_turn(items, round):
     """Another goes first in each round."""
     items = list(items)
@@ -79,7 +87,7 @@ def in_turn(items, round):
 
 def add_common_arguments(parser):
     parser.add_argument("--repeats", type=int, default=3, choices=range(1, 21), metavar="1..20")
-    parser.add_argument("--pairs", type=int, default=15, help="of an eager and a compiled job, for the steady speed")
+    parser.add_argument("--pairs", type=int, default=30, help="of an eager and a compiled job, for the steady speed")
     parser.add_argument("--device", default="cpu", help="such as cuda or cuda:1")
     parser.add_argument("--dtype", default="float32", choices=("float32", "float16", "bfloat16"))
     parser.add_argument("--full-size", action="store_true", help="the real widths and depths, with random weights")

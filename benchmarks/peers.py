@@ -1,12 +1,13 @@
 """Runs the editing trace and a steady test through a real ComfyUI, for each compile node that it has."""
 
 import argparse
+import contextlib
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
-from figures import Figures, add_common_arguments, in_turn, peak_memory
+from figures import Figures, add_common_arguments, in_turn, median_and_spread, peak_memory
 from host import comfyui_or_exit
 from support import relative_error
 from support.comfy_server import Server, write_checkpoints
@@ -74,22 +75,21 @@ class Bench:
         jobs = [self.submit(nodes, twin) for (_, nodes), twin in zip(pairs, eager, strict=True)]
         return sum(job.seconds for job in jobs) - sum(job.seconds for job in eager), jobs
 
-    def steady(self):
-        times = []
-        for _ in range(1 + self.options.pairs):  # the first may build
-            plain, nodes = self.pair((512, 512), scale=max(self.scale // 2, 1), steps=self.options.steps)
-            eager = self.submit(plain)
-            times.append((eager.seconds, self.submit(nodes, eager).seconds))
-        return {
-            "Steady speed": statistics.median(eager / compiled for eager, compiled in times[1:]),
-            "Steady eager job, s": statistics.median(eager for eager, _ in times[1:]),
-        }
+    def steady_pair(self, turn):
+        """Seconds of an eager job and of a compiled one. They take turns to go first."""
+        plain, nodes = self.pair((512, 512), scale=max(self.scale // 2, 1), steps=self.options.steps)
+        jobs = {name: self.submit(job) for name, job in in_turn({"eager": plain, "node": nodes}.items(), turn)}
+        self.errors.append(relative_error(jobs["node"].latents["save"], jobs["eager"].latents["save"]))
+        return jobs["eager"].seconds, jobs["node"].seconds
 
-    def measure(self):
+    def has_node(self):
+        return bool(self.server.request(f"/object_info/{self.node[0]}"))
+
+    def waits(self):
         figures = {}
         with self.running():
-            if not self.server.request(f"/object_info/{self.node[0]}"):
-                return None
+            if not self.has_node():
+                raise RuntimeError("it is not installed in this ComfyUI, or does not load")
             with peak_memory(self.server.pid) as peak:
                 figures["Cold wait, s"], jobs = self.trace()
                 self.server.wait_for_builds()
@@ -103,8 +103,41 @@ class Bench:
             figures["Wait after a restart, s"], jobs = self.trace()
             if self.node == CONTENDERS[OURS] and not all(job.compiled for job in jobs):
                 raise RuntimeError(f"a job ran eagerly: {[job.reasons for job in jobs]}")
-            figures |= self.steady()
-        return figures | {"Largest error": max(self.errors)}
+        return figures
+
+
+def steady(benches, pairs):
+    """Their servers run side by side and take turns, so that a slow minute of the machine hits all alike."""
+    with contextlib.ExitStack() as servers:
+        times = {}
+        for name, bench in benches.items():
+            servers.enter_context(bench.running())
+            if bench.has_node():
+                bench.steady_pair(0)  # may build
+                bench.server.wait_for_builds()
+                bench.steady_pair(0)  # may restore
+                times[name] = []
+        for turn in range(pairs):
+            for name in in_turn(times, turn // 2):
+                times[name].append(benches[name].steady_pair(turn))
+    for name, seconds in times.items():
+        speed, spread = median_and_spread([eager / compiled for eager, compiled in seconds])
+        eager = statistics.median(eager for eager, _ in seconds)
+        figures = {"Steady speed": speed, "Its 95% interval, ±": spread, "Steady eager job, s": eager}
+        yield name, figures | {"Largest error": max(benches[name].errors)}
+
+
+def measure(title, benches, options, figures):
+    for name, bench in {} if options.steady_only else list(benches.items()):
+        try:
+            figures.add(title, name, bench.waits())
+        except RuntimeError as error:
+            print(f"  {title}, {name} failed: {error}", flush=True)
+            del benches[name]
+    # Several full-size models do not fit one GPU.
+    for group in [{name: bench} for name, bench in benches.items()] if options.full_size else [benches]:
+        for name, measured in steady(group, options.pairs):
+            figures.add(title, name, measured)
 
 
 def main():
@@ -113,6 +146,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--steps", type=int, default=2, help="of a steady job")
+    parser.add_argument("--steady-only", action="store_true", help="leave out the editing trace")
     options = parser.parse_args()
     comfyui, figures = comfyui_or_exit(), Figures()
     packs = [path for path in (comfyui / "custom_nodes").iterdir() if "kjnodes" in path.name.lower()]
@@ -121,20 +155,15 @@ def main():
         for round in range(options.repeats):
             for title in options.models:
                 model = small(MODELS[title][1], dtype=options.dtype) if options.full_size else MODELS[title][0]
-                for contender in in_turn(options.contenders, round):
-                    with tempfile.TemporaryDirectory() as folder:
-                        server = Server(comfyui, Path(folder), checkpoints, peers=packs * contender.startswith("KJ"))
-                        try:
-                            measured = Bench(server, model, CONTENDERS[contender], options).measure()
-                        except RuntimeError as error:
-                            print(f"  {title}, {contender} failed: {error}", flush=True)
-                            continue
-                    if measured:
-                        figures.add(title, contender, measured)
-                    else:
-                        print(f"  {contender} is not installed in {comfyui}, or does not load.")
+                with tempfile.TemporaryDirectory() as folder:
+                    benches = {}
+                    for number, contender in enumerate(in_turn(options.contenders, round)):
+                        peers = packs * contender.startswith("KJ")
+                        server = Server(comfyui, Path(folder) / str(number), checkpoints, peers=peers)
+                        benches[contender] = Bench(server, model, CONTENDERS[contender], options)
+                    measure(title, benches, options, figures)
             print(f"\nAfter round {round + 1}:", *map(figures.table, options.models), sep="\n\n", flush=True)
-            figures.draw(options.chart, CHARTED)
+            figures.draw(options.chart, CHARTED[-1:] if options.steady_only else CHARTED)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.metadata
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from ..shape_cache.call import Call
 from ..shape_cache.errors import Miss
 from ..shape_cache.host import Host
+from ..shape_cache.machine import package_version
 from . import attention, attention_patches, patches, rope, weights
 from .worker_setup import take_flags
 
@@ -25,10 +25,8 @@ class ComfyHost(Host):
     options_argument = "transformer_options"
 
     def packages(self) -> dict[str, str]:
-        try:
-            return {"comfy-kitchen": importlib.metadata.version("comfy-kitchen")}
-        except importlib.metadata.PackageNotFoundError:
-            return {}
+        version = package_version("comfy-kitchen")
+        return {"comfy-kitchen": version} if version else {}
 
     def decompositions(self, device: torch.device) -> dict[Any, Any]:
         return rope.decompositions() if device.type == "cpu" else {}

@@ -19,7 +19,7 @@ from ..shape_cache.environment import Ambient
 from ..shape_cache.host import Host
 from ..shape_cache.model import ModelCache
 from ..shape_cache.settings import Policy
-from ..shape_cache.store import LocalStore, store_folder
+from ..shape_cache.store import LocalStore, open_store, store_folder
 from .host import ComfyHost
 
 _HOST = ComfyHost()
@@ -33,7 +33,7 @@ class Models:
     @functools.cached_property
     def store(self) -> LocalStore:
         # A bucket is executable code, and ComfyUI's routes cannot write to user folders that start with "__".
-        return LocalStore(store_folder(Path(folder_paths.get_user_directory()) / "__shape_cache"))
+        return open_store(store_folder(Path(folder_paths.get_user_directory()) / "__shape_cache"))
 
     def cache_for(
         self, patcher: Any, module: Callable[[], nn.Module], policy: Policy, part: str, host: Host = _HOST

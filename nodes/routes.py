@@ -28,7 +28,8 @@ def add_routes(routes: web.RouteTableDef) -> None:
 
 
 async def _status(request: web.Request) -> web.Response:
-    return web.json_response(report.to_json(models.all()) | {"background": builder.to_json()})
+    more = {"background": builder.to_json(), "store": models.store.status()}
+    return web.json_response(report.to_json(models.all()) | more)
 
 
 async def _models(request: web.Request) -> web.Response:

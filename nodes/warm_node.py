@@ -70,8 +70,7 @@ class ShapeCacheWarmUp(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, **_: Any) -> str:
         """ComfyUI must not answer "covered" from its cache once a bucket has gone."""
-        store = models.store
-        return digest([sorted(store.list(model).sizes) for model in store.models()])
+        return digest([entry.id for entry in models.store.entries()])
 
     @classmethod
     def execute(cls, model: Any, positive: Any, negative: Any = None, vae: Any = None, **lists: Any) -> io.NodeOutput:

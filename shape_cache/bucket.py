@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -28,10 +28,11 @@ class Header:
     built_for: Workload | None = None
     fused_norms: bool = False  # whether the graph computes a host's layer and RMS norms, or calls them
     favourite: bool = False  # tuned for one size, and preferred to the others that cover it
+    packages: Key = field(default_factory=dict)  # by name, a fingerprint of each that defines a custom op in the graph
 
     @cached_property
     def id(self) -> str:
-        return digest([self.key, self.graph, asdict(self.coverage)])
+        return digest([self.key, self.graph, asdict(self.coverage), *[self.packages] * bool(self.packages)])
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

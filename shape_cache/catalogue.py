@@ -11,10 +11,14 @@ from .bucket import Header, Key, install_of, key_changes
 from .digest import digest
 from .extent import extent
 from .model import ModelCache
+from .packages import package_changes
 from .region import Bucket
 from .settings import Policy
 from .store import Store
+from .store.layout import Entry
 from .warmup import is_frozen
+
+LISTED_BUCKETS = 300  # the latest in use. Each takes milliseconds to describe, and a row on the page
 
 
 class Catalogue:
@@ -25,7 +29,13 @@ class Catalogue:
     def models(self) -> list[dict[str, Any]]:
         """The one that was used last comes first."""
         hashes = {*self._store.models(), *(cache.plan.model_hash for cache in self._caches if cache.last_settings)}
-        return sorted(map(self._model, sorted(hashes)), key=lambda model: -(model["used_at"] or 0))
+        files: dict[str, list[Entry]] = {model_hash: [] for model_hash in sorted(hashes)}
+        entries = sorted(self._store.entries(), key=lambda entry: -entry.used_at)
+        for entry in entries:
+            files.setdefault(entry.model, []).append(entry)
+        unlisted = {entry.id for entry in entries[LISTED_BUCKETS:]}
+        models = (self._model(model_hash, members, unlisted) for model_hash, members in files.items())
+        return sorted(models, key=lambda model: -(model["used_at"] or 0))
 
     def remove_model(self, model_hash: str) -> bool:
         """Whether there was such a model. No run of it may be under way. Raises OSError."""
@@ -49,9 +59,10 @@ class Catalogue:
     def _caches_of(self, model_hash: str) -> list[ModelCache]:
         return [cache for cache in self._caches if cache.plan.model_hash == model_hash]
 
-    def _model(self, model_hash: str) -> dict[str, Any]:
+    def _model(self, model_hash: str, entries: list[Entry], unlisted: set[str]) -> dict[str, Any]:
+        files = {entry.id: entry for entry in entries}
         caches = sorted(self._caches_of(model_hash), key=lambda cache: cache.used_at)
-        listing, notes = self._store.list(model_hash), self._store.read_notes(model_hash)
+        listing, notes = self._store.list(model_hash, files.keys() - unlisted), self._store.read_notes(model_hash)
         for cache in caches:
             notes.add(cache.unsaved_notes())
         live = {bucket.header.id: bucket for cache in caches for bucket in cache.live_buckets()}
@@ -65,7 +76,8 @@ class Catalogue:
             obstacles = {header.id: self._obstacle(header, caches) for header in members}
             buckets = [
                 _bucket(header, live.get(header.id), obstacles[header.id])
-                | {"hits": notes.hits.get(header.id, 0), "bytes": listing.sizes.get(header.id)}
+                | {"hits": notes.hits.get(header.id, 0), "bytes": None, "pinned": False}
+                | ({"bytes": file.bytes, "pinned": file.pinned} if (file := files.get(header.id)) else {})
                 for header in members
             ]
             usable = [header for header in members if not obstacles[header.id]]
@@ -87,7 +99,8 @@ class Catalogue:
             "part": notes.part or None,
             "labels": notes.labels,
             "used_at": round(notes.used_at, 3) or None,
-            "bytes": sum(listing.sizes.values()),
+            "bytes": sum(entry.bytes for entry in entries),
+            "unlisted_buckets": len(files.keys() & unlisted - headers.keys()),
             "frozen": frozen,
             "policies": list(policies.values()),
             "speeds": [speed for cache in caches for speed in cache.speeds.to_json()],
@@ -104,6 +117,7 @@ class Catalogue:
         keys = [machine | cache.code_key() for machine in machines for cache in alike[-1:]] or machines
         changes = (key_changes({name: header.key[name] for name in key if name in header.key}, key) for key in keys)
         nearest: list[str] = min(changes, key=len, default=[])
+        nearest = nearest or (package_changes(header) if caches else [])
         return f"It was built for another setup: {', and '.join(nearest)}." if nearest else None
 
 

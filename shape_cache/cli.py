@@ -5,9 +5,10 @@ from __future__ import annotations
 import argparse
 import json
 from collections.abc import Sequence
-from pathlib import Path
 
 from . import __version__, warm_command
+from .commands import add_store_commands
+from .commands.console import chosen_store
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     warm_command.add_arguments(warm)
     warm.set_defaults(command=warm_command.main)
 
+    add_store_commands(commands)
+
     arguments = parser.parse_args(argv)
     status: int = arguments.command(arguments)
     return status
@@ -45,12 +48,10 @@ def _doctor(arguments: argparse.Namespace) -> int:
     import torch
 
     from . import doctor
-    from .store import LocalStore, store_folder
 
     gpus = (kind for kind in ("cuda", "xpu", "mps") if getattr(torch, kind).is_available())
     device = torch.device(arguments.device or next(gpus, "cpu"))
-    store = LocalStore(arguments.store or store_folder(_store_of_surrounding_comfyui()))
-    result = doctor.examine(device, store.folder)
+    result = doctor.examine(device, chosen_store(arguments.store))
     if arguments.json:
         print(json.dumps(result, indent=2))
     else:
@@ -69,8 +70,3 @@ def _device(text: str) -> str:
         return str(torch.device(text.strip().lower()))
     except RuntimeError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a device; try cpu, cuda or cuda:1") from None
-
-
-def _store_of_surrounding_comfyui() -> Path | None:
-    packs = Path(__file__).absolute().parents[2]
-    return packs.parent / "user" / "__shape_cache" if packs.name == "custom_nodes" else None

@@ -54,7 +54,7 @@ def _run_cold(run: Run, region: Region, call: Call) -> Any:
     if call.is_captured:
         raise Miss("the host was capturing a CUDA graph, and no bucket was live")
     with run.meter.waiting(), region.lock, call.host.unrecorded():
-        region.refresh(run.stored_headers())
+        region.refresh(run.listing(region).headers)
         if not restore(run, region, call):
             build(run, region, call)  # a Miss when frozen, at `max_graphs`, or left to the background
     result = run_live(run, region, call)

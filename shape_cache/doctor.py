@@ -21,6 +21,8 @@ import torch
 from .compiler import toolchain
 from .errors import summary
 from .process import variable
+from .store.config import read_config
+from .store.remote import Remote, in_thread
 
 log = logging.getLogger("shape_cache")
 
@@ -42,7 +44,7 @@ class Finding:
 
 def examine(device: torch.device, store: Path) -> dict[str, Any]:
     """All findings, as the command's `--json` and the doctor route give them."""
-    findings = [*build_findings(device), store_finding(store)]
+    findings = [*build_findings(device), store_finding(store), *_setting_findings(store)]
     healthy = not any(finding.fix for finding in findings)
     return {"device": str(device), "ok": healthy, "findings": list(map(asdict, findings))}
 
@@ -94,6 +96,18 @@ def store_finding(folder: Path) -> Finding:
         return Finding("store", f"{folder} has only {free // 2**20} MiB free", f"free some space, or {fix}")
     buckets = sum(1 for _ in folder.glob("*/*.safetensors"))
     return Finding("store", f"{folder}, {buckets} bucket{'s' * (buckets != 1)}, {free / 2**30:.0f} GiB free")
+
+
+def _setting_findings(folder: Path) -> list[Finding]:
+    config = read_config(folder)
+    if config.remote is None:
+        return [Finding("settings", problem.rstrip("."), "correct the setting") for problem in config.problems]
+    remote = Remote(config.remote)
+    try:
+        in_thread(remote.check).result(config.remote.timeout)
+    except Exception as error:
+        return [Finding("remote", remote.failure(error).rstrip("."), "check its address and credentials")]
+    return [Finding("remote", config.remote.shown_url + ", read-only" * config.remote.read_only)]
 
 
 def _torch() -> Finding:

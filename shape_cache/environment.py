@@ -4,24 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import platform
-import sys
-import sysconfig
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from .bucket import STATE_INGREDIENTS, Key
 from .compiler import matmul_precision
-from .digest import digest
-
-# Kernels are built for the CPU at hand. Only instruction sets count: the other flags (mitigations,
-# virtualisation) differ between equal machines.
-_INSTRUCTION_SETS = (
-    *("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "abm", "popcnt", "movbe", "adx", "gfni"),
-    *("asimd", "sve", "sme", "bf16", "i8mm", "fphp", "atomics"),
-)
+from .machine import instruction_sets, interpreter
 
 
 class Ambient(NamedTuple):
@@ -52,11 +41,7 @@ class Ambient(NamedTuple):
 
     def machine(self) -> Key:
         """What belongs to the install. A model with no bucket for it has to warm up afresh."""
-        key = {
-            "torch": str(torch.__version__),
-            "Python": f"{sys.version_info.major}.{sys.version_info.minor}{getattr(sys, 'abiflags', '')}",
-            "platform": " ".join((sysconfig.get_platform(), *platform.libc_ver())).strip(),
-        }
+        key = {"torch": str(torch.__version__), **interpreter()}
         if self.device.type == "cpu":
             return {**key, "device": _cpu(), "thread count": str(self.threads)}
         return {**key, "device": _accelerator(self.device), "Triton": _triton()}
@@ -74,13 +59,7 @@ class Ambient(NamedTuple):
 
 @functools.cache
 def _cpu() -> str:
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        flags = next(line for line in lines if line.startswith(("flags", "Features"))).split()
-        features = sorted(flag for flag in flags if flag.startswith(_INSTRUCTION_SETS))
-    except (OSError, StopIteration):
-        features = [platform.processor()]
-    return f"cpu ({torch.backends.cpu.get_cpu_capability()}, instruction sets {digest(features)[:8]})"
+    return f"cpu ({torch.backends.cpu.get_cpu_capability()}, instruction sets {instruction_sets()})"
 
 
 @functools.cache

@@ -157,7 +157,7 @@ def _retire(run: Run, region: Region, bucket: Bucket, difference: str) -> str:
     )
     with region.lock:
         region.drop(bucket)
-        run.model.unusable[bucket.header.id] = f"A stored bucket of {region.name} was retired, because {difference}."
+        run.model.retire(bucket.header, f"A stored bucket of {region.name} was retired, because {difference}.")
         if bucket.header.coverage.unbacked:  # worth one more build
             region.backed_because = f"with an unbacked one {difference}"
             if run.is_first_trial(bucket):
@@ -167,8 +167,6 @@ def _retire(run: Run, region: Region, bucket: Bucket, difference: str) -> str:
             for trace in region.traces:
                 if trace.digest == bucket.header.graph:
                     trace.failure = reason
-    with contextlib.suppress(OSError):  # from a read-only store it is restored, and retired, once a process
-        run.model.store.remove_bucket(run.model.plan.model_hash, bucket.header.id)
     return reason
 
 
@@ -176,6 +174,7 @@ def _save(run: Run, region: Region, bucket: Bucket, program: Program) -> None:
     bucket.unsaved = False
     try:
         with run.meter.waiting(), run.doing("storing", region):
-            run.model.store.write(bucket.header, blobs_of(program, bucket.binding))
+            if problem := run.model.keep(bucket.header, blobs_of(program, bucket.binding)):
+                run.note(problem)
     except Exception as error:
         run.note(refused_by_store(bucket.header, error))

@@ -1,23 +1,62 @@
-"""Writing a file so that a reader sees all of it or none of it."""
+"""Writing a file so that a reader sees all of it or none of it, and reading one that a user wrote."""
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import os
 import secrets
+import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
+
+# Windows refuses a replace while another process, such as a virus scanner, has either file open.
+_REPLACE_PAUSES = (0.01, 0.05, 0.2)
 
 
 def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
+    with writing_atomically(path, durable=durable) as file:
+        file.write(data)
+
+
+@contextlib.contextmanager
+def writing_atomically(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f"{secrets.token_hex(6)}.tmp")
     try:
         with open(temporary, "xb") as file:
-            file.write(data)
+            yield file
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        os.replace(temporary, path)
+        _replace(temporary, path)
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def ensure_content(path: Path, data: bytes) -> None:
+    """For a file in a cache that is not ours to trust."""
+    with contextlib.suppress(OSError):
+        if path.read_bytes() == data:
+            return
+    write_atomically(path, data, durable=False)
+
+
+def read_text(path: Path) -> str:
+    """Notepad and PowerShell save UTF-16, and Windows' own code page too."""
+    data = path.read_bytes()
+    try:
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
+
+
+def _replace(source: Path, target: Path) -> None:
+    for pause in _REPLACE_PAUSES:
+        try:
+            return os.replace(source, target)
+        except PermissionError:
+            time.sleep(pause)
+    os.replace(source, target)

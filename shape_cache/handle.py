@@ -6,6 +6,7 @@ import contextlib
 import functools
 import logging
 import os
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -24,7 +25,7 @@ from .model import ModelCache
 from .report import Report
 from .run import Run, finish
 from .settings import Settings
-from .store import LocalStore, store_folder
+from .store import LocalStore, open_store, store_folder
 from .warm_list import Entry, Listed, read_entries, result_lines
 from .warming import Result, warm_entry
 
@@ -50,7 +51,7 @@ def compile(module: nn.Module, store: str | os.PathLike[str] | None = None, **se
     checked = Settings.named(settings)
     if earlier := _handles.get(id(module)):
         earlier.remove()
-    handle = _handles[id(module)] = Handle(module, LocalStore(store or store_folder()), checked)
+    handle = _handles[id(module)] = Handle(module, open_store(store or store_folder()), checked)
     return handle
 
 
@@ -61,7 +62,7 @@ def _log_progress(done: int, total: int, result: Result) -> None:
 class Handle:
     def __init__(self, module: nn.Module, store: LocalStore, settings: Settings) -> None:
         host = Host()
-        self._settings = settings
+        self._settings, self._store = settings, store
         self._model = ModelCache(discover(module, host, settings.scope), settings.policy, host, store)
         self._report = Report()
         self._run: ContextVar[Run | None] = ContextVar("run", default=None)
@@ -113,12 +114,13 @@ class Handle:
         return results
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Until this process's background builds are done, which would end with it. False after `timeout` seconds."""
-        return _builder.wait(timeout)
+        """Until background builds and uploads are done, which would end with the process. False after `timeout`."""
+        began = time.monotonic()
+        return _builder.wait(timeout) and self._store.wait(timeout and max(began + timeout - time.monotonic(), 0))
 
     def report(self) -> dict[str, Any]:
-        """`{"models": [...], "runs": [...], "background": [...]}`, as the status route gives it."""
-        return self._report.to_json([self._model]) | {"background": _builder.to_json()}
+        """`{"models": [...], "runs": [...], "background": [...], "store": {...}}`, as the status route gives it."""
+        return self._report.to_json([self._model]) | {"background": _builder.to_json(), "store": self._store.status()}
 
     def remove(self) -> None:
         """Gives back the untouched module. The store keeps its buckets."""

@@ -12,6 +12,7 @@ from .coverage import Shapes
 from .environment import Ambient
 from .errors import Miss
 from .host import Host
+from .packages import fingerprint
 from .settings import Policy
 from .store import Blobs
 from .workload import Workload
@@ -53,6 +54,7 @@ class Made:
         return Header(
             *(order.key, order.region_name, trace.digest, self.built.coverage, trace.steps, round(self.seconds, 2)),
             *(order.backed_because, order.workload, order.fused_norms, order.favourite),
+            packages={name: fingerprint(name) for name in trace.packages},
         )
 
 

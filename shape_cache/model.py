@@ -7,12 +7,13 @@ import threading
 from typing import Any
 
 from .background.ledger import Ledger
-from .bucket import Header, Key
+from .bucket import Header, Key, install_of
 from .discovery import Plan, RegionPlan
 from .environment import Ambient
 from .errors import summary
 from .host import Host
 from .notes import Notes
+from .packages import package_changes
 from .region import Bucket, Region
 from .settings import Policy, Settings
 from .speeds import Speeds
@@ -33,7 +34,7 @@ class ModelCache:
         self.used_at = 0.0
         self._saving = threading.Lock()
         self.ledger = Ledger()
-        self._unstored: dict[str, tuple[Header, Blobs]] = {}  # background builds that the store has refused
+        self._unstored: dict[str, tuple[Header, Blobs]] = {}  # builds that the store has refused so far
         self._regions: dict[tuple[str, Ambient], Region] = {}
         self._install_keys: dict[Ambient, Key] = {}
 
@@ -65,16 +66,24 @@ class ModelCache:
     def has(self, region: Region) -> bool:
         return region in list(self._regions.values())
 
-    def listing(self) -> Listing:
-        listing = self.store.list(self.plan.model_hash)
-        listing.headers += [header for header, _ in list(self._unstored.values())]
+    def listing(self, install: Key) -> Listing:
+        """Without the buckets whose custom ops have changed."""
+        listing = self.store.lookup(install)
+        unstored = [header for header, _ in list(self._unstored.values()) if install_of(header.key) == install]
+        headers, listing.headers = {header.id: header for header in (*listing.headers, *unstored)}, []
+        for header in headers.values():
+            if changes := package_changes(header):
+                listing.outdated[header.key["region"]] = changes
+            else:
+                listing.headers.append(header)
         return listing
 
     def read(self, header: Header) -> Blobs:
-        return self._unstored[header.id][1] if header.id in self._unstored else self.store.read(header)
+        unstored = self._unstored.get(header.id)
+        return unstored[1] if unstored else self.store.read(header)
 
     def keep(self, header: Header, blobs: Blobs) -> str | None:
-        """Stores a bucket that is not live. Gives a reason if it stays in memory instead."""
+        """Stores a bucket. Gives a reason if it stays in memory instead."""
         self.unusable.pop(header.id, None)
         try:
             self.store.write(header, blobs)
@@ -83,6 +92,18 @@ class ModelCache:
             return refused_by_store(header, error)
         self.save_notes(built=True)
         return None
+
+    def store_refused(self) -> None:
+        """Tries again, since a disk that was full or a file that was locked may be so no longer."""
+        with contextlib.suppress(OSError):
+            for id, (header, blobs) in list(self._unstored.items()):
+                self.store.write(header, blobs)
+                self._unstored.pop(id, None)
+
+    def retire(self, header: Header, reason: str) -> None:
+        self.unusable[header.id] = reason
+        self._unstored.pop(header.id, None)
+        self.store.retire(header)
 
     def live_buckets(self) -> list[Bucket]:
         return [bucket for region in list(self._regions.values()) for bucket in region.buckets if bucket.program]
@@ -112,6 +133,8 @@ class ModelCache:
     def save_notes(self, *, built: bool = False) -> None:
         if (buckets := self.live_buckets()) or built:
             with self._saving, contextlib.suppress(OSError):
+                for bucket in (bucket for bucket in buckets if bucket.hits > bucket.saved_hits):
+                    self.store.touch(bucket.header)
                 notes = self.store.read_notes(self.plan.model_hash)
                 notes.add(self.unsaved_notes())
                 self.store.write_notes(self.plan.model_hash, notes)

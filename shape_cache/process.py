@@ -7,15 +7,40 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Literal
 
-Variable = Literal["SHAPE_CACHE_DIR", "CXX", "CC"]
+Variable = Literal[
+    "SHAPE_CACHE_DIR",
+    "SHAPE_CACHE_CONFIG",
+    "SHAPE_CACHE_MAX_SIZE",
+    "SHAPE_CACHE_REMOTE",
+    "SHAPE_CACHE_REMOTE_READ_ONLY",
+    "SHAPE_CACHE_REMOTE_TIMEOUT",
+    "SHAPE_CACHE_REMOTE_OPTIONS",
+    "SHAPE_CACHE_SIGNING_KEY",
+    "CXX",
+    "CC",
+]
 
 
 def variable(name: Variable) -> str | None:
     """None where it is unset or empty."""
     return os.environ.get(name) or None
+
+
+@contextlib.contextmanager
+def cache_folder(name: Literal["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"], folder: Path) -> Iterator[None]:
+    """Inductor and Triton can be given a folder in no other way."""
+    before, os.environ[name] = os.environ.get(name), str(folder)
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = before
 
 
 def announce_data_pointer(address: int) -> None:

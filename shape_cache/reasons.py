@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
-from .bucket import key_changes
+from .bucket import Key, install_of, key_changes
 from .call import Call
 from .compiler import Trace
 from .coverage import Coverage
 from .region import Region
 from .run import Run
+from .store import Listing
 
 
 def why_not_warm(run: Run, region: Region, call: Call, trace: Trace | None) -> str | None:
     """None for a region that has never been built. `trace` is the call's own, if it has one."""
     if not region.buckets:
-        others = [header.key for header in run.stored_headers() if header.key.get("region") == region.key["region"]]
-        changes = [key_changes(key, region.key) for key in others if key != region.key]
-        nearest: list[str] = min(changes, key=len, default=[])
-        return ", and ".join(nearest) or None
+        return ", and ".join(_changed_ingredients(run.listing(region), region.key)) or None
     divergence = region.trie.divergence(trace.steps) if trace else None
     difference = _changed_state(region, call) if region.covering(call) else _changed_shapes(run, region, call)
     return (
         "; ".join(filter(None, (difference, divergence)))
         or "its graph has other constants or weights than the known ones"
     )
+
+
+def _changed_ingredients(listing: Listing, key: Key) -> list[str]:
+    """Against the nearest bucket of the region. Failing that, against any of the model, as under another scope."""
+    if outdated := listing.outdated.get(key["region"]):
+        return outdated
+    others = [*(header.key for header in listing.headers), *listing.other_keys]
+    changes = [key_changes(other, key) for other in others if other.get("region") == key["region"] and other != key]
+    if not changes and not listing.headers:
+        changes = [key_changes(install_of(other), install_of(key)) for other in listing.other_keys]
+    return min(changes, key=len, default=[])
 
 
 def _changed_shapes(run: Run, region: Region, call: Call) -> str:

@@ -11,8 +11,9 @@ from typing import Any
 
 from .background.builder import Builder
 from .background.ledger import Batch
-from .bucket import Header
+from .bucket import Header, install_of
 from .call import Call
+from .digest import digest
 from .discovery import RegionPlan
 from .errors import Miss, MissError, NotWarm, OverLimit, Queued, summary
 from .meter import Meter
@@ -21,6 +22,7 @@ from .model import ModelCache
 from .record import Activity, RunRecord
 from .region import Bucket, Region
 from .settings import Settings
+from .store import Listing
 from .trie import Step
 from .warmup import Warmup
 
@@ -48,7 +50,7 @@ class Run:
         self.unverified_buckets: set[Bucket] = set()  # not compared again in this run
         self.warmup: Warmup | None = None
         self._lock = threading.RLock()
-        self._stored: list[Header] | None = None
+        self._listings: dict[str, Listing] = {}  # by the digest of the environment
         self._misses: dict[Hashable, tuple[type[Miss], str]] = {}
         self._miss_records: dict[Hashable, MissRecord] = {}
         self._waited_for: dict[str, int] = {}  # by the region's name: its place in the order of the waits
@@ -58,12 +60,17 @@ class Run:
         return self.record.frozen
 
     def region(self, plan: RegionPlan, call: Call) -> Region:
+        region = self.model.region(plan, call.ambient)
         with self._lock:
             if self.warmup is None:  # Only a call shows the device. The answer then holds for the whole run.
                 self.warmup = Warmup(self.model, self.model.install_key(call.ambient), self.note)
                 settings = replace(self.settings, freeze_after_warmup=False) if self.warming else self.settings
-                self.record.frozen = self.warmup.begin(settings, self.stored_headers, self.awaits_builds)
-        return self.model.region(plan, call.ambient)
+                self.record.frozen = self.warmup.begin(settings, lambda: self._first_look(region), self.awaits_builds)
+        return region
+
+    def _first_look(self, region: Region) -> list[Header]:
+        with self.meter.waiting(), self.doing("restoring", region):  # perhaps from a remote
+            return self.listing(region).headers
 
     @property
     def awaits_builds(self) -> bool:
@@ -99,23 +106,26 @@ class Run:
             if miss.detail.startswith(Queued.WORDS):
                 miss.cause = reason
 
-    def stored_headers(self) -> list[Header]:
-        """The model's buckets in the store, which is listed at most once in a run."""
+    def listing(self, region: Region) -> Listing:
+        """The model's buckets for the region's environment. The store is asked at most once in a run."""
+        install = install_of(region.key)
         with self._lock:
-            if self._stored is None:
-                listing = self.model.listing()
+            listing = self._listings.get(name := digest(install))
+            if listing is None:
+                listing = self._listings[name] = self.model.listing(install)
                 unseen = {delivery.header.id for delivery in self.model.ledger.unseen(self.began)}
-                self._stored = [header for header in listing.headers if header.id not in unseen]
+                listing.headers = [header for header in listing.headers if header.id not in unseen]
                 for problem in listing.problems:
                     self.note(problem)
-            for header in self._stored:
+            for header in listing.headers:
                 if reason := self.model.unusable.get(header.id):
                     self.skip_stored(header, reason)
-            return self._stored
+            return listing
 
     def skip_stored(self, header: Header, reason: str) -> None:
         with self._lock:
-            self._stored = [other for other in self._stored or () if other.id != header.id]
+            for listing in self._listings.values():
+                listing.headers = [other for other in listing.headers if other.id != header.id]
             self.note(reason)
 
     @contextlib.contextmanager
@@ -223,6 +233,7 @@ def finish(runs: Iterable[Run], *, succeeded: bool, counts: bool = True) -> None
             idle = "none of its blocks was called" if run.model.plan.regions else "it has no part that a graph can take"
             run.note(f"Nothing was compiled: {idle}.")
         run.meter.read_clocks()
+        run.model.store_refused()
         run.model.save_notes()
         run.record.state = "finished" if succeeded else "failed"
         log.info("%s", run.record.line())

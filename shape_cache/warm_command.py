@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import codecs
 import contextlib
 import http.client
 import json
@@ -15,13 +14,14 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from .commands.console import BAD_INPUT, CANCELLED, FAILED, FOUND_FAULT
 from .errors import ShapeCacheError, WarmListError
+from .files import read_text
 from .warm_list import GUIDANCE, read_entries, result_lines
 from .warm_prompt import NODE, warm_up_prompt
 
 _POLL_SECONDS = 0.5
 _ANSWER_SECONDS = 300  # a build holds Python's lock for a while
-_NOT_COVERED, _BAD_INPUT, _FAILED, _CANCELLED = 1, 2, 3, 130
 
 
 class _ServerError(ShapeCacheError):
@@ -50,16 +50,16 @@ def main(arguments: argparse.Namespace) -> int:
         results = _run(_address(arguments.url), warm_up_prompt(_json_of(arguments.workflow), lists))
     except ShapeCacheError as error:
         print(f"shape-cache warm: {error}", file=sys.stderr)
-        return _BAD_INPUT if isinstance(error, WarmListError) else _FAILED
+        return BAD_INPUT if isinstance(error, WarmListError) else FAILED
     except KeyboardInterrupt:
         print("Cancelled. What was built is kept.", file=sys.stderr)
-        return _CANCELLED
+        return CANCELLED
     if arguments.json:
         print(json.dumps({"samplers": results}, indent=2))
     else:
         for id, entries in results.items():
             print(f"Node {id}:", "\n  ".join(result_lines(entries)))
-    return 0 if all(entry["covered"] for entries in results.values() for entry in entries) else _NOT_COVERED
+    return 0 if all(entry["covered"] for entries in results.values() for entry in entries) else FOUND_FAULT
 
 
 def _run(url: str, prompt: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
@@ -125,15 +125,10 @@ def _address(url: str) -> str:
 
 
 def _text_of(path: Path) -> str:
-    """Notepad and PowerShell save UTF-16, and Windows' own code page too."""
     try:
-        data = path.read_bytes()
+        return read_text(path)
     except OSError as error:
         raise WarmListError(f"{path} cannot be read ({error.strerror}).") from None
-    try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
 
 
 def _json_of(path: Path) -> Any:

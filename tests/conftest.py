@@ -1,15 +1,21 @@
 import os
+import shutil
+import warnings
 
 import pytest
 import torch
 from support.packing import registry_archive
+from support.s3 import running_s3
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # two workers share the cores, and must not spin on them
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_folders(tmp_path_factory):
-    """No test sees the user's store or Inductor folder."""
+    """No test sees the user's store, remote or Inductor folder."""
+    for name in [name for name in os.environ if name.startswith(("SHAPE_CACHE_", "AWS_"))]:
+        del os.environ[name]
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     os.environ["SHAPE_CACHE_DIR"] = str(tmp_path_factory.mktemp("default-store"))
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
 
@@ -18,6 +24,21 @@ def _own_folders(tmp_path_factory):
 def archive(tmp_path_factory):
     """What `comfy node pack` makes of the working tree."""
     return registry_archive(tmp_path_factory.mktemp("packed"))
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    if not shutil.which("weed"):
+        message = "NO SEAWEEDFS FOUND: the remote was NOT tested against S3. Put `weed` on the path."
+        warnings.warn(message, stacklevel=1)
+        pytest.skip(message)
+    with running_s3(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "store"
 
 
 @pytest.hookimpl(tryfirst=True)

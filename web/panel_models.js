@@ -21,14 +21,17 @@ function modelCard(model, open, folds, remove) {
   const { model_hash, labels, policies } = model;
   const name = labels.at(-1) ?? model.architecture ?? "Unknown model";
   const buckets = policies.flatMap((entry) => entry.buckets);
-  const state = model.frozen ? "frozen" : policies.some((entry) => entry.warm) ? "warm" : "cold";
+  const total = buckets.length + model.unlisted_buckets;
+  const warm = policies.some((entry) => entry.warm);
+  const state = model.frozen ? "frozen" : warm ? "warm" : model.unlisted_buckets ? "stored" : "cold";
+  const unlisted = `${count(model.unlisted_buckets, "older bucket")} not shown. See: shape-cache show ${model_hash}`;
   const question = {
     title: "Remove this model's builds?",
-    message: `This deletes ${count(buckets.length, "bucket")} (${bytes(model.bytes)}) for these files:`,
+    message: `This deletes ${count(total, "bucket")} (${bytes(model.bytes)}) for these files:`,
     itemList: labels.length ? labels : [name],
     hint: "The model files stay. The next job builds again.",
   };
-  const facts = [model.architecture, PART_WORDS[model.part], count(buckets.length, "bucket"), bytes(model.bytes)];
+  const facts = [model.architecture, PART_WORDS[model.part], count(total, "bucket"), bytes(model.bytes)];
   return folds.details(
     `model ${model_hash}`,
     { open, class: "sc-card sc-model", "data-state": state, "data-model": model_hash },
@@ -53,6 +56,7 @@ function modelCard(model, open, folds, remove) {
         ? entry.buckets.map((bucket) => bucketRow(bucket, model_hash, remove))
         : el("p", { class: "sc-muted" }, "No bucket yet. One appears when a job has built it."),
     ]),
+    model.unlisted_buckets > 0 && el("p", { class: "sc-muted" }, unlisted),
   );
 }
 
@@ -78,7 +82,8 @@ function bucketRow(bucket, model_hash, remove) {
     hint: "The next job that needs it builds it again, or runs those blocks eagerly if the model is frozen.",
   };
   const size = bucket.bytes === null ? "not on disk" : bytes(bucket.bytes);
-  const facts = [...(bucket.favourite ? ["favourite"] : []), count(bucket.hits, "hit"), `built in ${duration(bucket.build_seconds)}`, size];
+  const marks = ["favourite", "pinned"].filter((mark) => bucket[mark]);
+  const facts = [...marks, count(bucket.hits, "hit"), `built in ${duration(bucket.build_seconds)}`, size];
   const body = { model_hash, bucket_id: bucket.id };
   return el(
     "div",

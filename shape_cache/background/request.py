@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 import torch
 
-from ..bucket import Header
+from ..bucket import Header, install_of
 from ..compiler import Binding
 from ..environment import Ambient
 from ..errors import Miss, summary
 from ..making import BINDING, Order, make
 from ..model import ModelCache
+from ..packages import package_changes
 from ..region import Region
 from .ledger import Batch, Delivery
 from .sketch import Sketch
@@ -60,7 +61,7 @@ class Request:
     def take(self, product: Product) -> bool:
         """Stores the bucket, unless it is not what this process would have traced."""
         binding = Binding.parse(product.blobs.get(BINDING))
-        if binding and not self._fits(binding):
+        if package_changes(product.header) or (binding and not self._fits(binding)):
             return False
         if product.header.id in self.missed:
             self.leave_to_job("a build without the real call gave a bucket that does not serve it")
@@ -114,4 +115,4 @@ class Request:
         return header.key == self.order.key and header.coverage.covers(self.order.shapes)
 
     def _stored(self) -> list[Header]:
-        return self.model.listing().headers
+        return self.model.listing(install_of(self.order.key)).headers

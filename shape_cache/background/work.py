@@ -10,6 +10,7 @@ import torch
 
 from ..bucket import Header
 from ..compiler import REJECTED, serving
+from ..compiler.scratch import own_inductor_folder
 from ..compiler.versions import set_matmul_precision
 from ..doctor import build_obstacle
 from ..errors import Miss, summary
@@ -64,7 +65,8 @@ def answer(request: bytes) -> Answer:
         with order.ambient.casting(), torch.inference_mode(sketch.inference):
             if graphs and make(order, sketch.frame, build=False).trace.digest in graphs:
                 return None
-        made, product = produce(order, sketch)
+        with own_inductor_folder(for_triton=True):
+            made, product = produce(order, sketch)
         return product or Setback("unlike", f"in a worker {made.trace.failure}")
     except Exception as error:
         if (order.host if order else Host()).is_out_of_memory(error):

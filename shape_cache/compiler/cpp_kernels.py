@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from ..files import write_atomically
+from ..files import ensure_content
 from ..process import announce_data_pointer
+from .scratch import own_folder, shared_folder
 
 
 def dump(kernel: Any) -> bytes:
@@ -19,13 +20,12 @@ def dump(kernel: Any) -> bytes:
 
 def load(blob: bytes) -> Any:
     """Without Inductor's own loader, whose import takes longer than all the rest of a restore."""
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
-
-    # A library is loaded from a file. Inductor's folder is where users already allow that.
     name = "k" + hashlib.sha256(blob).hexdigest()[:24]
-    path = Path(cache_dir()) / "shape_cache" / (name + (".pyd" if blob.startswith(b"MZ") else ".so"))
-    if not path.is_file() or path.read_bytes() != blob:
-        write_atomically(path, blob, durable=False)
+    file = name + (".pyd" if blob.startswith(b"MZ") else ".so")  # a library is loaded only from a file
+    try:
+        ensure_content(path := shared_folder() / file, blob)
+    except OSError:
+        ensure_content(path := own_folder() / file, blob)
     guards: Any = torch._C._dynamo.guards
     announce_data_pointer(guards._torchinductor_pyobject_tensor_data_ptr)
     loader = ExtensionFileLoader(f"{name}.kernel", str(path))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,8 @@ from torch import fx
 
 from ..errors import Miss
 from .program import Program
-from .rewrites import gelu
+from .rewrites import gelu, rsqrt
+from .scratch import checked_headers, own_inductor_folder
 from .versions import patched
 
 _MODES = {"default": "default", "max-autotune": "max-autotune-no-cudagraphs"}
@@ -35,7 +37,10 @@ def build(graph: fx.GraphModule, inputs: Sequence[Any], mode: str, decomposition
         generated.append(compile_fx.compile_fx_inner(lowered, lowered_inputs, **options))
         return generated[-1]
 
+    on_cpu = all(item.is_cpu for item in inputs if isinstance(item, torch.Tensor))
     with (
+        own_inductor_folder() if on_cpu else contextlib.nullcontext(),
+        checked_headers() if on_cpu else contextlib.nullcontext(),
         # Torch's own caches stay out of it: a hit would skip `generate`, and a damaged entry would fail it.
         patched(autograd_config, enable_autograd_cache=False, enable_remote_autograd_cache=False),
         patched(
@@ -53,6 +58,7 @@ def build(graph: fx.GraphModule, inputs: Sequence[Any], mode: str, decomposition
     ):
         table = {**select_decomp_table(), **(decompositions or {})}
         table[torch.ops.aten.gelu.default] = functools.partial(gelu, table[torch.ops.aten.gelu.default])
+        table[torch.ops.aten.rsqrt.default] = rsqrt
         compile_fx.compile_fx(graph, inputs, inner_compile=generate, decompositions=table)
         if len(generated) != 1 or not getattr(generated[0], "source_code", None):
             raise Miss("it computes nothing that Inductor could compile")

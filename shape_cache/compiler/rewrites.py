@@ -27,6 +27,16 @@ def gelu(usual: Any, input: Tensor, approximate: str = "none") -> Any:
     return (x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))).to(input.dtype)
 
 
+def rsqrt(input: Tensor) -> Any:
+    """A norm's scale gets a buffer. Else a CPU kernel takes the root again for each element that it scales."""
+    if not input.is_cpu or not input.is_floating_point():
+        return NotImplemented
+    from torch._inductor import inductor_prims
+
+    scale = torch.ops.prims.rsqrt(input.to(torch.promote_types(input.dtype, torch.float32))).to(input.dtype)
+    return inductor_prims.force_stride_order(scale, scale.stride())
+
+
 def _linspace(start: Any, end: Any, steps: int, *, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
     dtype = dtype or torch.get_default_dtype()
     if isinstance(start, Tensor) or isinstance(end, Tensor) or not dtype.is_floating_point or "out" in options:

@@ -29,6 +29,7 @@ from . import graph as graphs
 from . import inductor
 from .assumptions import Assumptions
 from .binding import Binding
+from .custom_ops import packages_of
 from .effects import Overwrites, check_no_python_effects
 from .frame import REJECTED, Frame
 from .guards import Guards, result_form
@@ -68,6 +69,7 @@ class Built:
 class Trace:
     digest: str
     steps: list[Step]
+    packages: list[str]  # of its custom ops; known after a build
     overwrites: Overwrites
 
     def __init__(
@@ -191,6 +193,7 @@ class Trace:
             return None
         if differences := assumptions.coverage(unbacked).differences(shapes):
             raise Miss(f"its graph would not serve this very call ({differences[0]})")
+        self.packages = packages_of(graph)
         try:
             guards = Guards(graph)
             self.overwrites.defer(graph)

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..files import ensure_content, write_atomically
+
 _GROUP = "__grp__"  # Triton's index of a kernel's files; it holds absolute paths, so it is written anew
 _MANIFEST = "manifest"
 
@@ -30,13 +32,20 @@ def dump(kernel: Any) -> bytes:
 
 
 def load(name: str, source: str, blob: bytes) -> Any:
-    from torch._inductor.codecache import PyCodeCache
-
-    kernel = getattr(PyCodeCache.load(source), name)
+    kernel = getattr(module_of(source), name)
     if len(kernel.launchers) != 1:  # else an equal kernel of another graph is loaded and tuned
         adopt(kernel, blob)
         kernel._make_launchers()  # not a full `precompile`, which may add configurations to try
     return kernel
+
+
+def module_of(source: str) -> Any:
+    from torch._inductor.codecache import PyCodeCache
+
+    _, path = PyCodeCache.write(source)  # which keeps a file that is there, whatever it holds
+    if Path(path).read_bytes().replace(b"\r\n", b"\n") != source.encode():
+        write_atomically(Path(path), source.encode(), durable=False)
+    return PyCodeCache.load(source)
 
 
 def dump_driver() -> bytes | None:
@@ -56,9 +65,7 @@ def load_driver(blob: bytes) -> None:
 
     place, _, library = blob.partition(b"\n")
     key, name = place.decode().split("/")
-    cache = FileCacheManager(key)
-    if not cache.has_file(name):
-        cache.put(library, name)
+    ensure_content(Path(FileCacheManager(key).cache_dir, name), library)
 
 
 def pack(kernel: Any, config: Any, cache_key: str) -> bytes:

@@ -2,6 +2,7 @@
 
 from .bucket_file import FORMAT
 from .interface import Blobs, Listing, Store, UnreadableBucket
-from .local import LocalStore, store_folder
+from .local import LocalStore
+from .opening import open_store, store_folder
 
-__all__ = ["FORMAT", "Blobs", "Listing", "LocalStore", "Store", "UnreadableBucket", "store_folder"]
+__all__ = ["FORMAT", "Blobs", "Listing", "LocalStore", "Store", "UnreadableBucket", "open_store", "store_folder"]

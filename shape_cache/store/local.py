@@ -5,32 +5,27 @@ from __future__ import annotations
 import contextlib
 import errno
 import json
+import logging
 import os
-import re
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..bucket import Header
+from ..amounts import count_words, size_words
+from ..bucket import Header, Key, install_of
 from ..digest import is_digest
 from ..files import write_atomically
 from ..notes import Notes
-from ..process import variable
-from . import bucket_file
-from .interface import Blobs, DamagedBucket, Listing, UnreadableBucket
+from . import bucket_file, eviction, layout
+from .config import Config
+from .interface import Blobs, DamagedBucket, Listing, OtherFormat, UnreadableBucket
+from .key_index import Groups, KeyIndex
+from .layout import Entry
 
-_SUFFIX = ".safetensors"
-_NOTES = "model.json"
-_OWN_FILE = re.compile(r"[0-9a-f]{16}\.safetensors|runs-[0-9a-f]{16}\.json|model\.json|[0-9a-f]{12}\.tmp")
+log = logging.getLogger("shape_cache")
 
-
-def store_folder(host_default: str | os.PathLike[str] | None = None) -> Path:
-    """`SHAPE_CACHE_DIR`, else the host's own folder, else the platform's cache folder."""
-    if chosen := variable("SHAPE_CACHE_DIR") or host_default:
-        return Path(chosen)
-    import platformdirs  # only here, so that a clone in ComfyUI needs nothing installed
-
-    return Path(platformdirs.user_cache_dir("shape-cache", appauthor=False))
+_REMEMBERED_HEADERS = 2048  # of some tens of kilobytes each
 
 
 class _Stamp(NamedTuple):
@@ -47,19 +42,26 @@ class _Seen:
 
 
 class LocalStore:
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder).expanduser().absolute()
+    """It takes no lock. Every file is replaced whole, so any number of processes may share the folder."""
+
+    def __init__(self, folder: str | os.PathLike[str], config: Config | None = None) -> None:
+        self.folder, self.config = Path(folder).expanduser().absolute(), config or Config()
         self._seen: dict[Path, _Seen] = {}  # a file is parsed again only when it has changed
+        self._indexes: dict[str, KeyIndex] = {}
 
     def models(self) -> tuple[str, ...]:
-        return tuple(path.name for path in _entries(self.folder) if is_digest(path.name) and _own_files(path))
+        names = filter(is_digest, layout.names_in(self.folder))
+        return tuple(name for name in names if layout.own_names(self.folder / name))
 
-    def list(self, model: str) -> Listing:
+    def entries(self, model: str | None = None) -> Sequence[Entry]:
+        models = [model] if model else filter(is_digest, layout.names_in(self.folder))
+        return [entry for name in models for entry in layout.entries_in(self.folder / name)]
+
+    def list(self, model: str, ids: Collection[str] | None = None) -> Listing:
         listing = Listing()
-        for path in (path for path in _entries(self.folder / model) if path.suffix == _SUFFIX):
+        for id in self._ids(model) if ids is None else sorted(ids):
             try:
-                seen = self._inspect(path)
-                content, listing.sizes[path.stem] = seen.content, seen.stamp.size
+                content = self._inspect(self.path(model, id)).content
             except FileNotFoundError:  # removed since the folder was listed
                 continue
             except OSError as error:
@@ -67,45 +69,126 @@ class LocalStore:
             if isinstance(content, Header):
                 listing.headers.append(content)
             else:
-                listing.problems.append(f"The stored bucket {path.name} {content}.")
+                listing.problems.append(f"The stored bucket {id}{layout.SUFFIX} {content}.")
+        return listing
+
+    def lookup(self, install: Key) -> Listing:
+        model = install["model"]
+        ids = set(self._ids(model))
+        others = [(key, members) for key, members in self._groups(model, ids) if install_of(key) != install]
+        listing = self.list(model, ids.difference(*(members for _, members in others)))
+        listing.headers = [header for header in listing.headers if install_of(header.key) == install]
+        listing.other_keys = [key for key, _ in others]
+        listing.problems += self.config.problems
         return listing
 
     def read(self, header: Header) -> Blobs:
-        path = self._path(header)
+        blobs = self.load(header.key["model"], header.id).blobs
+        self.touch(header)
+        return blobs
+
+    def load(self, model: str, id: str) -> bucket_file.Content:
+        """All of a bucket, checked. It is read in one go, so a replace or an eviction cannot tear it."""
+        path = self.path(model, id)
         try:
             stamp = _stamp(path)
-            with open(path, "rb") as file:
-                return bucket_file.read_blobs(file)
+            return bucket_file.decode(path.read_bytes(), model, id)
         except OSError as error:
-            raise UnreadableBucket(f"The stored bucket {path.name} cannot be read ({error.strerror}).") from error
+            gone = isinstance(error, FileNotFoundError)
+            cause = "was evicted or removed" if gone else f"cannot be read ({error.strerror})"
+            raise UnreadableBucket(f"The stored bucket {path.name} {cause}.") from error
         except UnreadableBucket as error:
             self._seen[path] = _Seen(stamp, type(error)(str(error)))
-            raise UnreadableBucket(f"The stored bucket {path.name} {error}.") from error
+            raise type(error)(f"The stored bucket {path.name} {error}.") from error
 
     def write(self, header: Header, blobs: Blobs) -> None:
-        path = self._path(header)
-        write_atomically(path, bucket_file.encode(header, blobs))
-        self._clear_damaged(path.parent)
+        self.put(header, bucket_file.encode(header, blobs))
+        self.tidy([header])
+
+    def put(self, header: Header, data: bytes) -> None:
+        """Writes an encoded bucket. `tidy` must follow."""
+        try:
+            write_atomically(self.path(header.key["model"], header.id), data)
+        except PermissionError:  # on Windows, while another process reads its own build of this bucket
+            if not self.is_intact(header.key["model"], header.id):
+                raise
+
+    def is_intact(self, model: str, id: str) -> bool:
+        try:
+            self.load(model, id)
+        except UnreadableBucket:
+            return False
+        return True
+
+    def tidy(self, new: Collection[Header]) -> Sequence[Entry]:
+        """After a write: clears away what is broken, and evicts others than the new buckets. Gives those."""
+        for path in eviction.leftovers(self.folder):
+            with contextlib.suppress(OSError):
+                path.unlink()
+        for model in {header.key["model"] for header in new}:
+            self._groups(model, self._ids(model))
+            self._clear_damaged(self.folder / model)
+        if not (limit := self.config.max_size):
+            return []
+        kept = {header.id for header in new}
+        gone = eviction.evict(self.entries(), limit, lambda entry: entry.id not in kept and self._evict(entry))
+        if gone:
+            log.info("Shape Cache evicted %s to stay within %s.", count_words(len(gone), "bucket"), size_words(limit))
+        return gone
+
+    def touch(self, header: Header) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self.path(header.key["model"], header.id))
+
+    def retire(self, header: Header) -> None:
+        with contextlib.suppress(OSError):  # from a read-only store it is restored, and retired, once a process
+            self.remove_bucket(header.key["model"], header.id)
+
+    def status(self) -> dict[str, Any]:
+        return {"max_bytes": self.config.max_size, "remote": None, "problems": [*self.config.problems]}
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Until nothing is left to upload. False after `timeout` seconds."""
+        return True
+
+    def pin(self, model: str, id: str | None, *, pinned: bool) -> None:
+        """Without an id, the whole model, with the buckets that it is yet to get."""
+        path = self.own_folder(model) / layout.pin_name(id)
+        if pinned:
+            path.touch()
+        else:
+            self._unlink(path)
 
     def remove_bucket(self, model: str, id: str) -> bool:
-        return self._unlink(self._own_folder(model) / f"{_checked(id)}{_SUFFIX}")
+        found = self._unlink(self.own_folder(model) / f"{layout.checked(id)}{layout.SUFFIX}")
+        self.pin(model, id, pinned=False)
+        return found
+
+    def remove_unchanged(self, entry: Entry) -> bool:
+        """Not if a job has used it, or a build has replaced it, since it was listed. Its pin stays."""
+        path = self.own_folder(entry.model) / f"{entry.id}{layout.SUFFIX}"
+        with contextlib.suppress(FileNotFoundError):
+            if path.stat().st_mtime != entry.used_at:
+                return False
+        self._unlink(path)
+        return True
 
     def remove_model(self, model: str) -> bool:
         """Files that someone else has put in the model's folder stay."""
-        folder = self._own_folder(model)
-        found = [self._unlink(path) for path in _own_files(folder)]
+        folder = self.own_folder(model)
+        found = [self._unlink(folder / name) for name in layout.own_names(folder)]
         with contextlib.suppress(OSError):
             folder.rmdir()
         return any(found)
 
     def read_notes(self, model: str) -> Notes:
         try:
-            return Notes.from_json(json.loads((self.folder / model / _NOTES).read_bytes()))
+            return Notes.from_json(json.loads((self.folder / model / layout.NOTES).read_bytes()))
         except (OSError, ValueError):
             return Notes()
 
     def write_notes(self, model: str, notes: Notes) -> None:
-        write_atomically(self.folder / model / _NOTES, json.dumps(asdict(notes)).encode(), durable=False)
+        write_atomically(self.folder / model / layout.NOTES, json.dumps(asdict(notes)).encode(), durable=False)
 
     def read_runs(self, model: str, name: str) -> int | None:
         try:
@@ -118,18 +201,32 @@ class LocalStore:
         # Not durable: this is written after every run, and a lost count is a defined case.
         write_atomically(self._runs_path(model, name), json.dumps({"runs": count}).encode(), durable=False)
 
-    def _path(self, header: Header) -> Path:
-        return self.folder / header.key["model"] / f"{header.id}{_SUFFIX}"
+    def path(self, model: str, id: str) -> Path:
+        return self.folder / model / f"{id}{layout.SUFFIX}"
+
+    def own_folder(self, model: str) -> Path:
+        """For removing and importing: a link, or a Windows junction, would take that outside the store."""
+        folder = self.folder / layout.checked(model)
+        if folder.resolve() != self.folder.resolve() / model:
+            raise PermissionError(errno.EPERM, "the model's folder is a link to another place")
+        return folder
 
     def _runs_path(self, model: str, name: str) -> Path:
         return self.folder / model / f"runs-{name}.json"
 
-    def _own_folder(self, model: str) -> Path:
-        """For removing: a link, or a Windows junction, would take that outside the store."""
-        folder = self.folder / _checked(model)
-        if folder.resolve() != self.folder.resolve() / model:
-            raise PermissionError(errno.EPERM, "the model's folder is a link to another place")
-        return folder
+    def _ids(self, model: str) -> Sequence[str]:
+        return layout.ids_among(layout.names_in(self.folder / model))
+
+    def _groups(self, model: str, ids: Collection[str]) -> Groups:
+        index = self._indexes.setdefault(model, KeyIndex(self.folder / model / layout.INDEX))
+        return index.groups(ids, lambda unknown: self.list(model, unknown).headers)
+
+    def _evict(self, entry: Entry) -> bool:
+        try:
+            content = self._inspect(self.path(entry.model, entry.id)).content
+            return not isinstance(content, OtherFormat) and self.remove_unchanged(entry)
+        except OSError as error:  # another process was quicker, or on Windows has it open
+            return isinstance(error, FileNotFoundError)
 
     def _unlink(self, path: Path) -> bool:
         self._seen.pop(path, None)
@@ -145,11 +242,11 @@ class LocalStore:
         if seen is None or seen.stamp != stamp:
             try:
                 with open(path, "rb") as file:
-                    seen = _Seen(stamp, bucket_file.read_header(file))
+                    seen = _Seen(stamp, bucket_file.read_header(file, path.parent.name, path.stem))
             except UnreadableBucket as error:
                 seen = _Seen(stamp, type(error)(str(error)))  # a copy, without the traceback's frames
-            if isinstance(seen.content, Header) and self._path(seen.content) != path:
-                seen = _Seen(stamp, UnreadableBucket(f"was renamed or moved from {self._path(seen.content).name}"))
+            if len(self._seen) >= _REMEMBERED_HEADERS and isinstance(seen.content, Header):
+                self._seen = {key: old for key, old in self._seen.copy().items() if not isinstance(old.content, Header)}
             self._seen[path] = seen
         return seen
 
@@ -165,20 +262,3 @@ class LocalStore:
 def _stamp(path: Path) -> _Stamp:
     status = path.stat()
     return _Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-
-def _entries(folder: Path) -> list[Path]:
-    try:
-        return sorted(folder.iterdir())
-    except OSError:
-        return []
-
-
-def _own_files(folder: Path) -> list[Path]:
-    return [path for path in _entries(folder) if _OWN_FILE.fullmatch(path.name)]
-
-
-def _checked(name: str) -> str:
-    if not is_digest(name):
-        raise ValueError(f"{name!r} is not 16 lowercase hexadecimal digits")
-    return name

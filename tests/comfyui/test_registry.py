@@ -22,7 +22,7 @@ FLAGGED = re.compile(
 def test_the_archive_has_what_users_need_and_nothing_of_the_developers(archive):
     names = zipfile.ZipFile(archive).namelist()
     assert {name.split("/")[0] for name in names} == {
-        *("__init__.py", "doctor.py", "pyproject.toml", "requirements.txt", "LICENSE", "README.md"),
+        *("__init__.py", "command.py", "doctor.py", "pyproject.toml", "requirements.txt", "LICENSE", "README.md"),
         *("nodes", "shape_cache", "web", "example_workflows", "docs"),
     }
     sources = [path for folder in ("nodes", "shape_cache", "web") for path in (ROOT / folder).rglob("*.*")]

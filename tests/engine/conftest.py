@@ -4,11 +4,6 @@ import pytest
 from support.toys import STATIC, Compiled
 
 
-@pytest.fixture
-def store(tmp_path):
-    return tmp_path / "store"
-
-
 def _copied(source, store):
     shutil.copytree(source, store)
     return store

@@ -4,21 +4,16 @@ import re
 import pytest
 import safetensors.numpy
 from support import ROOT
-from support.toys import Block, Compiled, Toy, in_new_process
+from support.buckets import flipped
+from support.toys import NEVER_BUILD, Block, Compiled, Toy, in_new_process
 from support.versions import batch_like_1
 
 from shape_cache.store import LocalStore, UnreadableBucket, bucket_file, store_folder
-
-NEVER_BUILD = {"freeze_after_warmup": True, "warmup_runs": 0}
 
 
 def bucket_path(store):
     (path,) = store.glob("*/*.safetensors")
     return path
-
-
-def flipped(data, index):
-    return data[:index] + bytes([data[index] ^ 1]) + data[index + 1 :]
 
 
 def test_a_bucket_is_one_safetensors_file_with_its_kernels_and_no_weights(warm_store):

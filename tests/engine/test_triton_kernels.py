@@ -1,6 +1,7 @@
 """How a Triton kernel travels in a bucket. Triton compiles for a GPU with none present; only launching needs one."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -76,6 +77,19 @@ def test_a_stored_kernel_comes_back_with_one_configuration_and_no_compilation(ne
     assert compilations() == before
     assert restored.kernel.hash == winner.kernel.hash
     assert restored.config.all_kwargs() == winner.config.all_kwargs()
+
+
+def test_a_restore_takes_nothing_from_a_damaged_folder(new_install, compilations):
+    from torch._inductor.codecache import PyCodeCache
+
+    winner, blob = built(new_install())
+    before = compilations()
+    for path in Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).rglob("*.*"):
+        os.truncate(path, path.stat().st_size // 2)
+    PyCodeCache.cache_clear()
+    kernel = triton_kernels.module_of(SOURCE.replace("FACTOR", "2.0")).scaled
+    triton_kernels.adopt(kernel, blob)
+    assert (compilations(), kernel.compile_results[0].kernel.asm["cubin"]) == (before, winner.kernel.asm["cubin"])
 
 
 def test_a_kernel_that_triton_would_compile_is_refused_and_can_still_be_built(new_install, compilations):

@@ -91,7 +91,7 @@ class Server:
 
     def graphs_on_disk(self):
         """The modules that Inductor has generated, for the server or for a worker."""
-        return sum("def call(" in path.read_text() for path in self._inductor.glob("??/*.py"))
+        return sum("def call(" in path.read_text() for path in self._inductor.glob("**/??/*.py"))
 
     def wait_for_builds(self):
         self.wait_for(lambda: not self.request("/shape_cache/nodes")["background"])

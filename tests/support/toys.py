@@ -20,6 +20,7 @@ from .probe_pack.counting import counts
 
 WIDTH = 16
 STATIC = {"dynamic": False, "unbacked": False}
+NEVER_BUILD = {"freeze_after_warmup": True, "warmup_runs": 0}
 
 
 class Block(nn.Module):
@@ -33,6 +34,17 @@ class Block(nn.Module):
 
     def forward(self, x, context):
         return x + self.gain * self.mix(x, context)
+
+
+class Plain(nn.Module):
+    """It needs no C++ kernel, so a new process builds it quickly."""
+
+    def __init__(self, width=WIDTH):
+        super().__init__()
+        self.first, self.second = nn.Linear(width, width, bias=False), nn.Linear(width, width, bias=False)
+
+    def forward(self, x, context):
+        return self.second(self.first(x))
 
 
 class Overwrites(Block):
@@ -102,8 +114,11 @@ def spoil(monkeypatch, change):
     monkeypatch.setattr(Program, "__call__", lambda self, inputs: change(run(self, inputs)))
 
 
-def in_new_process(script, folder, **environment):
-    """Runs a script that sets `job`, with this module's names, and with empty Inductor and temporary folders."""
+def start_process(script, folder, around=(), **environment):
+    """Runs a script that sets `job`, with this module's names, and with empty Inductor and temporary folders.
+
+    `around` is a command that runs the rest of its arguments.
+    """
     lines = ("from support.toys import *", textwrap.dedent(script), "print(json.dumps(vars(job)))")
     environment = {
         **{name: value for name, value in os.environ.items() if name != "TRITON_CACHE_DIR"},
@@ -112,5 +127,15 @@ def in_new_process(script, folder, **environment):
         "TMPDIR": tempfile.mkdtemp(dir=folder),
         **environment,
     }
-    output = subprocess.check_output([sys.executable, "-c", "\n".join(lines)], env=environment, cwd=folder)
+    command = [*around, sys.executable, "-c", "\n".join(lines)]
+    return subprocess.Popen(command, env=environment, cwd=folder, stdout=subprocess.PIPE)
+
+
+def job_of(process):
+    output, _ = process.communicate()
+    assert process.returncode == 0
     return Outcome(**json.loads(output))
+
+
+def in_new_process(script, folder, around=(), **environment):
+    return job_of(start_process(script, folder, around, **environment))

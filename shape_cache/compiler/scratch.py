@@ -1,0 +1,105 @@
+"""Keeps a damaged Inductor folder out of builds.
+
+Inductor takes any file that it finds under the right name, so a library cut short would crash the process, and one with
+a flipped byte would be stored in a bucket with a good checksum.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import shutil
+import tempfile
+import time
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from .. import process
+from ..files import write_atomically
+
+_KEPT_SECONDS = 24 * 3600
+
+
+@contextlib.contextmanager
+def own_inductor_folder(*, for_triton: bool = False) -> Iterator[None]:
+    """Triton tunes after a build, so only a process that does nothing but build may move its folder too."""
+    folder = own_folder()
+    with (
+        process.cache_folder("TORCHINDUCTOR_CACHE_DIR", folder),
+        process.cache_folder("TRITON_CACHE_DIR", folder / "triton") if for_triton else contextlib.nullcontext(),
+    ):
+        yield
+
+
+@functools.cache
+def own_folder() -> Path:
+    """One that no other process has written to. Those of earlier days are removed."""
+    try:
+        parent = shared_folder()
+        for old in parent.glob("build-*"):
+            with contextlib.suppress(OSError):
+                if time.time() - old.stat().st_mtime > _KEPT_SECONDS:
+                    shutil.rmtree(old)
+        parent.mkdir(exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix="build-", dir=parent))
+    except OSError:
+        return Path(tempfile.mkdtemp(prefix="shape-cache-"))
+
+
+def shared_folder() -> Path:
+    """Inside Inductor's, where users already allow libraries to be loaded. Raises OSError."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return Path(cache_dir()) / "shape_cache"
+
+
+@contextlib.contextmanager
+def checked_headers() -> Iterator[None]:
+    """Precompiled C++ headers take too long to make in each process, so they stay shared, with checksums."""
+    from torch._inductor.exc import CppCompileError
+
+    _drop_changed_headers()
+    try:
+        yield
+    except Exception as error:
+        if isinstance(getattr(error, "inner_exception", error), CppCompileError):
+            for header in _unchecked_headers():  # they may be the cause
+                with contextlib.suppress(OSError):
+                    header.unlink()
+        raise
+    for header in _unchecked_headers():
+        with contextlib.suppress(OSError):
+            write_atomically(_record(header), _checksum(header), durable=False)
+
+
+@functools.cache
+def _drop_changed_headers() -> None:
+    for header in _headers():
+        with contextlib.suppress(OSError):
+            if _record(header).read_bytes() != _checksum(header):
+                header.unlink()
+                _record(header).unlink()
+
+
+def _headers() -> list[Path]:
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    folder = Path(default_cache_dir()) / "precompiled_headers"
+    return [*folder.glob("*.h"), *folder.glob("*.[gp]ch")]
+
+
+def _unchecked_headers() -> list[Path]:
+    return [header for header in _headers() if not _record(header).exists()]
+
+
+def _record(header: Path) -> Path:
+    return header.with_name(f"{header.name}.crc")
+
+
+def _checksum(path: Path) -> bytes:
+    value = 0
+    with open(path, "rb") as file:
+        while chunk := file.read(2**22):
+            value = zlib.crc32(chunk, value)
+    return str(value).encode()

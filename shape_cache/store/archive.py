@@ -1,0 +1,139 @@
+"""An export: a zip of the store's own files, with a manifest that names its format."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import stat
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ..amounts import size_words
+from ..bucket import Header
+from ..digest import is_digest
+from ..errors import ShapeCacheError
+from ..files import write_atomically, writing_atomically
+from . import bucket_file, layout
+from .interface import OtherFormat, UnreadableBucket
+from .local import LocalStore
+
+FORMAT = 1
+MANIFEST = "shape-cache-export.json"
+MOST_FILES = 200_000
+_LARGEST_OTHER_FILE = 16 * 10**6
+
+
+class BadArchive(ShapeCacheError):
+    """Nothing of it has been imported."""
+
+
+def write(path: Path, store: LocalStore, buckets: Iterable[bucket_file.Content]) -> list[Header]:
+    """The buckets, with their pins and their models' notes and counts of runs. Raises OSError."""
+    headers = []
+    with writing_atomically(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        for header, _, data in buckets:
+            archive.writestr(f"{header.key['model']}/{header.id}{layout.SUFFIX}", data)
+            headers.append(header)
+        if not headers:
+            raise BadArchive("There is no intact bucket to export.")
+        ids = {header.id for header in headers}
+        for model in sorted({header.key["model"] for header in headers}):
+            for name in filter(layout.PORTABLE_FILE.fullmatch, layout.names_in(store.folder / model)):
+                stem = Path(name).stem
+                if not name.endswith(layout.SUFFIX) and (stem in ids or not is_digest(stem)):
+                    with contextlib.suppress(FileNotFoundError):
+                        archive.writestr(f"{model}/{name}", (store.folder / model / name).read_bytes())
+        archive.writestr(MANIFEST, json.dumps({"format": FORMAT, "files": len(archive.namelist())}))
+    return headers
+
+
+class Archive:
+    """Raises BadArchive. Opening it checks all names and sizes, and `check` one file's content."""
+
+    def __init__(self, path: Path, limit: int | None) -> None:
+        self._path = path
+        with self._refusing("is not an export"):
+            self._zip = zipfile.ZipFile(path)
+        try:
+            self.members = self._checked_members(limit)
+        except BadArchive:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._zip.close()
+
+    def check(self, member: zipfile.ZipInfo) -> Header | OtherFormat | None:
+        """None for a file that is no bucket."""
+        try:
+            content = self._content(member)
+        except OtherFormat as error:
+            return OtherFormat(f"The bucket {member.filename} {error}.")
+        return content.header if isinstance(content, bucket_file.Content) else None
+
+    def unpack(self, member: zipfile.ZipInfo, store: LocalStore) -> bool:
+        """Whether the store lacked it. What the store has stays as it is. Raises OSError."""
+        model, _, name = member.filename.partition("/")
+        content, path = self._content(member), store.own_folder(model) / name
+        if isinstance(content, bytes):
+            if is_new := not path.exists():
+                write_atomically(path, content)
+        elif is_new := not store.is_intact(model, content.header.id):
+            store.put(content.header, content.data)
+        return is_new
+
+    def _checked_members(self, limit: int | None) -> list[zipfile.ZipInfo]:
+        members = [member for member in self._zip.infolist() if member.filename != MANIFEST]
+        with self._refusing(f"is not an export: it has no readable {MANIFEST}"):
+            manifest = json.loads(self._bytes(self._zip.getinfo(MANIFEST), _LARGEST_OTHER_FILE))
+            version = manifest["format"]
+        if version != FORMAT:
+            raise self._refusal(f"has format {version!r:.20}, and this release reads format {FORMAT}")
+        if len(members) > MOST_FILES:
+            raise self._refusal(f"has more than {MOST_FILES} files")
+        for member in members:
+            model, _, name = member.filename.partition("/")
+            if not (is_digest(model) and layout.PORTABLE_FILE.fullmatch(name)):
+                raise self._refusal(f"holds {member.filename!r:.80}, which is no path in a store")
+            if stat.S_IFMT(member.external_attr >> 16) not in (0, stat.S_IFREG):
+                raise self._refusal(f"holds {member.filename}, which is no plain file")
+            largest = bucket_file.LARGEST_BYTES if name.endswith(layout.SUFFIX) else _LARGEST_OTHER_FILE
+            if member.file_size > largest:
+                raise self._refusal(f"holds {member.filename}, which is larger than {size_words(largest)}")
+        total = sum(member.file_size for member in members)
+        if limit and total > limit:
+            raise self._refusal(f"unpacks to {size_words(total)}, which is more than the limit of {size_words(limit)}")
+        if not len(members) == len({member.filename for member in members}) == manifest.get("files"):
+            raise self._refusal("has other files than it was written with")
+        return members
+
+    def _content(self, member: zipfile.ZipInfo) -> bucket_file.Content | bytes:
+        with self._refusing(f"is damaged at {member.filename}"):
+            data = self._bytes(member, member.file_size)
+        model, _, name = member.filename.partition("/")
+        try:
+            return bucket_file.decode(data, model, Path(name).stem) if name.endswith(layout.SUFFIX) else data
+        except OtherFormat:
+            raise
+        except UnreadableBucket as error:
+            raise self._refusal(f"holds {member.filename}, which {error}") from None
+
+    def _bytes(self, member: zipfile.ZipInfo, limit: int) -> bytes:
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # the others unpack without a bound
+            raise ValueError("it is packed in another way")
+        with self._zip.open(member) as file:
+            return file.read(limit + 1)
+
+    @contextlib.contextmanager
+    def _refusing(self, words: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self._refusal(f"cannot be read ({error.strerror})") from None
+        except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, TypeError, ValueError):
+            raise self._refusal(words) from None
+
+    def _refusal(self, words: str) -> BadArchive:
+        return BadArchive(f"{self._path} {words}. Nothing was imported.")

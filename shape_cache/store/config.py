@@ -1,0 +1,130 @@
+"""The operator's settings for the store: from the environment, else from a file. Never from a workflow.
+
+No message quotes a value or a line, since a secret may have been put in the wrong place.
+"""
+
+from __future__ import annotations
+
+import configparser
+import difflib
+import json
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..amounts import parse_size
+from ..files import read_text
+from ..process import Variable, variable
+
+FILE = "shape-cache.conf"
+_SHORTEST_KEY = 32
+
+
+@dataclass(frozen=True)
+class RemoteConfig:
+    url: str = field(repr=False)
+    signing_key: bytes = field(repr=False)
+    options: dict[str, Any] = field(default_factory=dict, repr=False)  # for fsspec
+    read_only: bool = False
+    timeout: float = 10.0
+
+    @property
+    def shown_url(self) -> str:
+        """Without a user, a password or a query."""
+        scheme, mark, rest = self.url.partition("://")
+        return scheme + mark + re.split("[?#]", rest.rpartition("@")[2])[0]
+
+
+@dataclass(frozen=True)
+class Config:
+    max_size: int | None = 10 * 10**9
+    remote: RemoteConfig | None = None
+    problems: tuple[str, ...] = ()
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in configparser.ConfigParser.BOOLEAN_STATES:
+        raise ValueError("must be true or false")
+    return configparser.ConfigParser.BOOLEAN_STATES[text.lower()]
+
+
+def _seconds(text: str) -> float:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|sec|seconds?)?", text.lower())
+    if not 0 < (seconds := float(found[1]) if found else math.nan) <= 3600:
+        raise ValueError("must be seconds, above 0 and up to 3600, such as 10 or 2.5")
+    return seconds
+
+
+def _key(text: str) -> bytes:
+    if len(text) < _SHORTEST_KEY:
+        raise ValueError(f"must have {_SHORTEST_KEY} characters or more")
+    return text.encode(errors="replace")
+
+
+def _options(text: str) -> dict[str, Any]:
+    try:
+        return {**json.loads(text)}
+    except (TypeError, ValueError):
+        raise ValueError("must be a JSON object") from None
+
+
+_SETTINGS: dict[str, tuple[Variable, Callable[[str], Any]]] = {
+    "max_size": ("SHAPE_CACHE_MAX_SIZE", parse_size),
+    "remote": ("SHAPE_CACHE_REMOTE", str),
+    "remote_read_only": ("SHAPE_CACHE_REMOTE_READ_ONLY", _switch),
+    "remote_timeout": ("SHAPE_CACHE_REMOTE_TIMEOUT", _seconds),
+    "remote_options": ("SHAPE_CACHE_REMOTE_OPTIONS", _options),
+    "signing_key": ("SHAPE_CACHE_SIGNING_KEY", _key),
+}
+
+
+def read_config(store: Path) -> Config:
+    """While any setting is wrong nothing is evicted and no remote is used, so a slip loses and publishes nothing."""
+    named = variable("SHAPE_CACHE_CONFIG")
+    path = Path(named).expanduser() if named else store / FILE
+    problems, values = [], dict[str, Any]()
+    try:
+        written = _read_file(path, required=bool(named))
+    except ValueError as error:
+        written = {}
+        problems.append(f"{path} {error}")
+    for name, (variable_name, parse) in _SETTINGS.items():
+        given = variable(variable_name)
+        text = re.sub(r"""^(["'])(.*)\1$""", r"\2", (given or written.get(name, "")).strip())
+        try:
+            values |= {name: parse(text)} if text else {}
+        except ValueError as error:
+            problems.append(f"{variable_name if given else f'{name} in {path}'} {error}")
+    if "remote" in values and "signing_key" not in values and not problems:
+        problems.append("A remote needs a signing key: set SHAPE_CACHE_SIGNING_KEY")
+    if problems:
+        effect = "Until then nothing is evicted and no remote is used"
+        return Config(None, None, tuple(f"{problem}. Correct it and restart. {effect}." for problem in problems))
+    extras = {name.removeprefix("remote_"): value for name, value in values.items() if name.startswith("remote_")}
+    remote = RemoteConfig(values["remote"], values["signing_key"], **extras) if "remote" in values else None
+    return Config(values.get("max_size", Config.max_size), remote)
+
+
+def _read_file(path: Path, *, required: bool) -> dict[str, str]:
+    """Raises ValueError."""
+    try:
+        lines = [line.strip() for line in read_text(path).splitlines()]
+    except OSError as error:
+        if required or not isinstance(error, (FileNotFoundError, NotADirectoryError)):
+            raise ValueError(f"cannot be read ({error.strerror})") from None
+        return {}
+    written: dict[str, str] = {}
+    for number, line in enumerate(lines, 1):
+        if line and not line.startswith(("#", ";")):
+            name, mark, value = re.split(r"\s+#", line)[0].partition("=")
+            name = name.strip().lower().replace("-", "_").removeprefix("shape_cache_")
+            if not mark or name not in _SETTINGS:
+                hint = f"{(difflib.get_close_matches(name, _SETTINGS, 1) or ['max_size'])[0]} = ..."
+                raise ValueError(f"has no known setting on line {number}; a line is like `{hint}`")
+            if name in written:
+                raise ValueError(f"sets {name} a second time on line {number}")
+            written[name] = value
+    return written

@@ -1,0 +1,31 @@
+"""Finds the store, and opens it with the operator's settings."""
+
+from __future__ import annotations
+
+import logging
+import os
+from pathlib import Path
+
+from ..process import variable
+from .config import read_config
+from .local import LocalStore
+from .shared import SharedStore
+
+log = logging.getLogger("shape_cache")
+
+
+def store_folder(host_default: str | os.PathLike[str] | None = None) -> Path:
+    """`SHAPE_CACHE_DIR`, else the host's own folder, else the platform's cache folder."""
+    if chosen := variable("SHAPE_CACHE_DIR") or host_default:
+        return Path(chosen)
+    import platformdirs  # only here, so that a clone in ComfyUI needs nothing installed
+
+    return Path(platformdirs.user_cache_dir("shape-cache", appauthor=False))
+
+
+def open_store(folder: str | os.PathLike[str]) -> LocalStore:
+    """A wrong setting is logged and reported with the runs. It stops no job."""
+    config = read_config(Path(folder).expanduser())
+    for problem in config.problems:
+        log.warning("Shape Cache: %s", problem)
+    return (SharedStore if config.remote else LocalStore)(folder, config)
