@@ -101,10 +101,10 @@ def test_a_process_whose_every_stored_file_is_damaged_finishes_and_heals_the_sto
         spoil_all(shutil.copytree(warm_store, tmp_path / name), damage)
     script = f"""
         for name in {list(DAMAGE)}:
-            missed = Compiled(name, **NEVER_BUILD)()
-            assert missed.eager and "is damaged" in missed.reasons, missed
-            job = Compiled(name, freeze_after_warmup=True)()
-            assert (job.builds, job.compiled) == (1, True), job
+            toy = Compiled(name, freeze_after_warmup=True)
+            first, job = toy(), toy()  # damage past the header shows only once the first has begun, frozen
+            assert "is damaged" in first.reasons, first
+            assert (first.builds + job.builds, job.compiled) == (1, True), job
         """
     in_new_process(script, tmp_path, **SHARING_HEADERS)
     for name in DAMAGE:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import os
 import shutil
 import sys
@@ -37,7 +38,8 @@ def patching(*arguments):
     environment._cpu.cache_clear()
 
 
-THREADS = torch.get_num_threads()
+THREADS, MATMUL = torch.get_num_threads(), torch.backends.mkldnn.matmul
+set_precision = functools.partial(setattr, MATMUL, "fp32_precision")
 PYTHON_4 = types.SimpleNamespace(version_info=collections.namedtuple("Version", "major minor")(4, 0))
 CHANGES = {
     "torch": (lambda: patching(torch, "__version__", "9.0.1"), f"from {torch.__version__} to 9.0.1"),
@@ -53,7 +55,7 @@ CHANGES = {
         lambda: setting(torch.set_default_dtype, torch.float64, torch.float32),
         "from float32 to float64",
     ),
-    "matmul precision": (lambda: patching(torch.backends.mkldnn.matmul, "fp32_precision", "bf16"), "from ieee to bf16"),
+    "matmul precision": (lambda: setting(set_precision, "bf16", MATMUL.fp32_precision), "from ieee to bf16"),
     "deterministic algorithms": (lambda: setting(torch.use_deterministic_algorithms, True, False), "from off to on"),
 }
 POLICY = {"dynamic": False, "unbacked": False, "duck_shape": True, "size_oblivious": True}

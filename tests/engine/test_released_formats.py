@@ -10,33 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 from support.buckets import answer, ids_in
+from support.kept import Kept
 from support.toys import NEVER_BUILD, Compiled
-from torch import nn
 
 from shape_cache.environment import Ambient
 from shape_cache.store import LocalStore
 
 RELEASED = sorted(Path(__file__).with_name("released").iterdir())
-
-
-class KeptBlock(nn.Module):
-    """Its names and code are in the stored keys. It has no C++ kernel, which would tie the files to one CPU."""
-
-    def __init__(self):
-        super().__init__()
-        self.first, self.second = nn.Linear(16, 16, bias=False), nn.Linear(16, 16, bias=False)
-
-    def forward(self, x):
-        return self.second(self.first(x))
-
-
-class Kept(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.stack = nn.ModuleList([KeptBlock(), KeptBlock()])
-
-    def forward(self, x, context):
-        return self.stack[1](self.stack[0](x))
 
 
 @pytest.fixture(params=RELEASED, ids=lambda path: path.name)

@@ -83,13 +83,13 @@ def test_a_restore_takes_nothing_from_a_damaged_folder(new_install, compilations
     from torch._inductor.codecache import PyCodeCache
 
     winner, blob = built(new_install())
-    before = compilations()
+    before, binary = compilations(), Path(winner.kernel.cubin_path).read_bytes()
     for path in Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).rglob("*.*"):
         os.truncate(path, path.stat().st_size // 2)
     PyCodeCache.cache_clear()
     kernel = triton_kernels.module_of(SOURCE.replace("FACTOR", "2.0")).scaled
     triton_kernels.adopt(kernel, blob)
-    assert (compilations(), kernel.compile_results[0].kernel.asm["cubin"]) == (before, winner.kernel.asm["cubin"])
+    assert (compilations(), Path(kernel.compile_results[0].kernel.cubin_path).read_bytes()) == (before, binary)
 
 
 def test_a_kernel_that_triton_would_compile_is_refused_and_can_still_be_built(new_install, compilations):
