@@ -62,7 +62,8 @@ class Catalogue:
     def _model(self, model_hash: str, entries: list[Entry], unlisted: set[str]) -> dict[str, Any]:
         files = {entry.id: entry for entry in entries}
         caches = sorted(self._caches_of(model_hash), key=lambda cache: cache.used_at)
-        listing, notes = self._store.list(model_hash, files.keys() - unlisted), self._store.read_notes(model_hash)
+        listed = files.keys() - unlisted if files.keys() & unlisted else None  # None: renamed files are reported too
+        listing, notes = self._store.list(model_hash, listed), self._store.read_notes(model_hash)
         for cache in caches:
             notes.add(cache.unsaved_notes())
         live = {bucket.header.id: bucket for cache in caches for bucket in cache.live_buckets()}

@@ -31,7 +31,8 @@ def _changed_ingredients(listing: Listing, key: Key) -> list[str]:
     changes = [key_changes(other, key) for other in others if other.get("region") == key["region"] and other != key]
     if not changes and not listing.headers:
         changes = [key_changes(install_of(other), install_of(key)) for other in listing.other_keys]
-    return min(changes, key=len, default=[])
+    nearest: list[str] = min(changes, key=len, default=[])
+    return [change for change in nearest if change.startswith("scope ")] or nearest  # it decides which code counts
 
 
 def _changed_shapes(run: Run, region: Region, call: Call) -> str:

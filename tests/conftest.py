@@ -15,6 +15,8 @@ def _own_folders(tmp_path_factory):
     """No test sees the user's store, remote or Inductor folder."""
     for name in [name for name in os.environ if name.startswith(("SHAPE_CACHE_", "AWS_"))]:
         del os.environ[name]
+    # Inductor's trial of the compiler takes ten seconds in each process. The demo's test still runs it.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     os.environ["SHAPE_CACHE_DIR"] = str(tmp_path_factory.mktemp("default-store"))
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))

@@ -38,6 +38,6 @@ def test_scope_whole(warm):
         (1, STEPS, 0),
         (BACKED, STEPS, 0),  # torch 2.9 also makes constants of the sizes that position ids are made from
     ]
-    assert jobs[0].reasons == ""
+    assert jobs[0].reasons == "WanModel was built again: scope changed from blocks to whole."
     job = with_and_without(warm, workflow("wan", compile_node(scope="whole"), ("AttentionOverride", {})))
     assert "a patch runs inside it (an attention override)" in job.reasons

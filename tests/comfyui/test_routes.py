@@ -41,6 +41,7 @@ def test_a_model_that_is_only_on_disk_is_listed_and_its_hits_add_up(stocked):
     assert model == {
         **{"model_hash": path.parent.name, "architecture": "WanModel", "part": "model", "used_at": model["used_at"]},
         **{"labels": model["labels"], "bytes": path.stat().st_size, "frozen": None, "speeds": [], "problems": []},
+        "unlisted_buckets": 0,
     }
     assert "wan.safetensors" in model["labels"]
     assert (entry["policy"]["dynamic"], entry["warm"], entry["runs"]) == (False, True, 1)
@@ -50,6 +51,7 @@ def test_a_model_that_is_only_on_disk_is_listed_and_its_hits_add_up(stocked):
         "ranges": {"tokens": [64, 64], "prompt_tokens": [8, 8], "batch": [1, None if UNBACKED else 1]},
         **{
             "built_for": size,
+            "pinned": False,
             "build_seconds": bucket["build_seconds"],
             "live": False,
             "favourite": False,

@@ -58,7 +58,8 @@ def test_in_a_clone_inside_comfyui_it_checks_comfyuis_store(tmp_path, monkeypatc
     monkeypatch.delenv("SHAPE_CACHE_DIR")
     monkeypatch.setenv("CXX", str(tmp_path / "missing"))
     command = [sys.executable, "-I", pack / "doctor.py", "--device", "cpu"]  # -I, as the portable Python runs
-    shutil.copy(ROOT / "doctor.py", pack)
+    for script in ("doctor.py", "command.py"):
+        shutil.copy(ROOT / script, pack)
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1, done.stderr
     assert f"PROBLEM compiler  CXX names {tmp_path / 'missing'}, which is no working C++ compiler" in done.stdout

@@ -13,7 +13,7 @@ _QUIET = ("DO_NOT_TRACK", "COMFY_CLI_NO_REMOTE_REFRESH", "COMFY_NO_UPDATE_CHECK"
 
 def clone(folder):
     """The working tree, as a repository with one commit."""
-    caches = shutil.ignore_patterns(".git", ".venv", ".*_cache", "__pycache__")
+    caches = shutil.ignore_patterns(".git", ".venv", ".tools", ".*_cache", "__pycache__")
     shutil.copytree(ROOT, folder, ignore=caches)
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for step in (["init"], ["add", "."], ["commit", "-m", "test"]):
