@@ -18,6 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).absolute().parent
 BIN = ROOT / ".venv" / ("Scripts" if os.name == "nt" else "bin")
 SOURCES = ("__init__.py", "nodes", "shape_cache", "command.py", "dev.py", "doctor.py")
+WEBUI_SOURCES = ("scripts", "shape_cache_webui")
 BENCHMARKS = ("peers", "library", "costs", "families", "parts", "store")
 # Hundreds of megabytes of media, which a server starts without.
 UNNEEDED = ("comfyui-workflow-templates", "comfyui-embedded-docs")
@@ -56,6 +57,11 @@ def check() -> None:
             (shutil.copytree if (ROOT / source).is_dir() else shutil.copy)(ROOT / source, pack / source)
         options = ("--config-file", str(ROOT / "pyproject.toml"), "--cache-dir", str(ROOT / ".mypy_cache"))
         run("mypy", *options, "pack", folder=pack.parent)
+        # A WebUI has the same folders as top-level packages.
+        (pack / "__init__.py").unlink()
+        for source in WEBUI_SOURCES:
+            shutil.copytree(ROOT / source, pack / source)
+        run("mypy", *options, *WEBUI_SOURCES, folder=pack)
 
 
 def main() -> None:

@@ -16,8 +16,8 @@ from comfy.ldm.modules import attention as unet
 from torch import Tensor
 
 from ..shape_cache.call import Call
+from ..shape_cache.patches import GROUPS
 
-GROUPS = ("patches", "patches_replace")
 _REPLACED = ("attn1", "attn2")  # in the order of a UNet block's attention calls
 _OUTPUT = "attn1_output_patch"
 _WRAPPED = unet.wrap_attn(lambda: None).__code__

@@ -16,6 +16,7 @@ from ..shape_cache.call import Call
 from ..shape_cache.errors import Miss
 from ..shape_cache.host import Host
 from ..shape_cache.machine import package_version
+from ..shape_cache.patches import refuse
 from . import attention, attention_patches, patches, rope, weights
 from .worker_setup import take_flags
 
@@ -51,8 +52,7 @@ class ComfyHost(Host):
 
     def check(self, call: Call, scope: str) -> None:
         model_management.throw_exception_if_processing_interrupted()
-        if found := (patches.inside_block if scope == "blocks" else patches.inside_model)(call):
-            raise Miss(f"a patch runs inside it ({', '.join(found[:4])})")
+        refuse((patches.inside_block if scope == "blocks" else patches.inside_model)(call))
         if attention.OVERRIDE not in (call.options or ()) and _prefers_other_attention(call.block):
             raise Miss("the checkpoint chooses its own attention for it")
 

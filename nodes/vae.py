@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..shape_cache.architecture import parts
+from ..shape_cache.discovery import vae_blocks
 from ..shape_cache.settings import Settings
 from . import workloads
 from .host import ComfyHost
@@ -25,21 +24,7 @@ _METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
 
 class VaeHost(ComfyHost):
     def blocks(self, model: nn.Module, scope: str) -> dict[str, nn.Module] | None:
-        if any(isinstance(part, nn.Conv3d) for part in model.modules()):
-            return self._hand_written_layers(model)
-        if scope == "whole":  # nothing calls a VAE's own forward
-            return {name: half for name, half in model.named_children() if len(list(half.children())) > 1}
-        return None
-
-    def _hand_written_layers(self, model: nn.Module) -> dict[str, nn.Module]:
-        """A video VAE's blocks carry frames from one call to the next, which a graph cannot. Its norms do not."""
-        leaves = {
-            path[1:]: part
-            for path, part in parts(model, self)
-            if not (self.manages(part) or list(part.children()) or type(part).forward.__module__.startswith("torch."))
-        }
-        counts = Counter(map(type, leaves.values()))
-        return {path: leaf for path, leaf in leaves.items() if counts[type(leaf)] > 1}
+        return vae_blocks(model, self, scope)
 
 
 _HOST = VaeHost()

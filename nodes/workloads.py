@@ -9,9 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
+from ..shape_cache.patches import GROUPS
 from ..shape_cache.warm_list import Entry
 from ..shape_cache.workload import Workload
-from . import attention, attention_patches
+from . import attention
 
 _LARGEST_SCALE = 64  # pixels for each latent step; a VAE with more is one for sound
 
@@ -83,7 +84,7 @@ def setup(patcher: Any, arguments: Any, options: Any = None) -> Hashable:
         getattr(getattr(patcher, "model", None), "model_loaded_weight_memory", None),
         tuple(getattr(patcher, "object_patches", ())),
         tuple(map(_outline, arguments)),
-        tuple(_outline(options.get(group)) for group in (*attention_patches.GROUPS, "wrappers")),
+        tuple(_outline(options.get(group)) for group in (*GROUPS, "wrappers")),
         getattr(options.get(attention.OVERRIDE), "__qualname__", attention.OVERRIDE in options),
     )
 

@@ -55,6 +55,7 @@ def parts(module: nn.Module, host: Host, path: str = "") -> Iterator[tuple[str, 
 def _structure(module: nn.Module, host: Host) -> Any:
     if host.manages(module):
         # Its class and its stored weight depend on how it was loaded and quantised; its sizes do not.
+        module = host.described(module)
         kind = layer_kind(module)
         return [kind.__name__, [repr(getattr(module, name, None)) for name in kind.sizes]]
     # Not the class's module: ComfyUI names a pack's modules after the folder it is installed in.

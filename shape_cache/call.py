@@ -29,6 +29,7 @@ class Call:
         self, host: Host, block: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         declared, defaults = _parameters(type(block).forward)
+        kwargs = host.keywords(kwargs)
         if (name := host.options_argument) in defaults and name not in (*declared[: len(args)], *kwargs):
             kwargs = {**kwargs, name: defaults[name]}  # as ControlNets leave them out; the graph needs its own
         self.host, self.block, self.forward, self.args, self.kwargs = host, block, forward, args, kwargs

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from .architecture import code_hash, model_hash, structure_hash
+from .architecture import code_hash, model_hash, parts, structure_hash
 from .host import Host
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
@@ -50,9 +50,30 @@ def discover(model: nn.Module, host: Host, scope: str) -> Plan:
     return Plan(model_hash(model, host), type(model).__name__, code, tuple(regions))
 
 
+def vae_blocks(model: nn.Module, host: Host, scope: str) -> dict[str, nn.Module] | None:
+    """`Host.blocks` for a VAE."""
+    if any(isinstance(part, nn.Conv3d) for part in model.modules()):
+        return _hand_written_layers(model, host)
+    if scope == "whole":  # nothing calls a VAE's own forward
+        return {name: half for name, half in model.named_children() if len(list(half.children())) > 1}
+    return None
+
+
+def _hand_written_layers(model: nn.Module, host: Host) -> dict[str, nn.Module]:
+    """A video VAE's blocks carry frames from one call to the next, which a graph cannot. Its norms do not."""
+    leaves = {
+        path[1:]: part
+        for path, part in parts(model, host)
+        if not (host.manages(part) or isinstance(part, nn.Conv3d) or list(part.children()))
+        and not type(part).forward.__module__.startswith("torch.")
+    }
+    counts = Counter(map(type, leaves.values()))
+    return {path: leaf for path, leaf in leaves.items() if counts[type(leaf)] > 1}
+
+
 def _repeated_blocks(model: nn.Module, host: Host) -> dict[str, nn.Module]:
     classes = Counter(type(module) for module in model.modules())
-    found = dict(_stacked_blocks(model, "", classes)) or dict(_alike_siblings(model, "", host))
+    found = dict(_stacked_blocks(model, "", classes, host)) or dict(_alike_siblings(model, "", host))
     # Their like outside any stack, such as the middle blocks of a VAE, share their buckets.
     kinds = {type(block) for block in found.values()}
     structures = {structure_hash(block, host) for block in found.values()}
@@ -63,20 +84,25 @@ def _repeated_blocks(model: nn.Module, host: Host) -> dict[str, nn.Module]:
     return found
 
 
-def _stacked_blocks(parent: nn.Module, prefix: str, classes: Counter[type]) -> _Found:
+def _stacked_blocks(parent: nn.Module, prefix: str, classes: Counter[type], host: Host) -> _Found:
     """Members of a list or sequence that have several layers and are not just a stage of smaller blocks."""
     for name, child in parent.named_children():
-        inner = list(_stacked_blocks(child, f"{prefix}{name}.", classes))
+        inner = list(_stacked_blocks(child, f"{prefix}{name}.", classes, host))
         listed = isinstance(parent, _LISTS) or (isinstance(parent, nn.Sequential) and classes[type(child)] > 1)
         if type(child) is nn.Sequential and len(list(parent.children())) == 1:  # wrapped, not stacked
             listed = False
-        if listed and not isinstance(child, _LISTS) and _layer_count(child) > 1 and not _is_stage(child, inner):
+        if (
+            listed
+            and not isinstance(child, _LISTS)
+            and _layer_count(child, host) > 1
+            and not _is_stage(child, inner, host)
+        ):
             yield prefix + name, child
         else:
             yield from inner
 
 
-def _is_stage(module: nn.Module, inner: list[tuple[str, nn.Module]]) -> bool:
+def _is_stage(module: nn.Module, inner: list[tuple[str, nn.Module]], host: Host) -> bool:
     """A UNet level or a spatial transformer: it loops over blocks that hold most of its layers.
 
     A block's feed-forward `Sequential` does not make it one. Layers are counted, not weights,
@@ -85,7 +111,7 @@ def _is_stage(module: nn.Module, inner: list[tuple[str, nn.Module]]) -> bool:
     if isinstance(module, nn.Sequential):
         return bool(inner)
     members = {member for part in module.modules() if isinstance(part, _LISTS) for member in part.children()}
-    return 2 * sum(_layer_count(block) for _, block in inner if block in members) > _layer_count(module)
+    return 2 * sum(_layer_count(block, host) for _, block in inner if block in members) > _layer_count(module, host)
 
 
 def _alike_siblings(parent: nn.Module, prefix: str, host: Host) -> _Found:
@@ -93,7 +119,7 @@ def _alike_siblings(parent: nn.Module, prefix: str, host: Host) -> _Found:
     hashes = {
         name: structure_hash(child, host)
         for name, child in parent.named_children()
-        if _layer_count(child) and not isinstance(child, _LISTS) and not _is_single_layer(child, host)
+        if _layer_count(child, host) and not isinstance(child, _LISTS) and not _is_single_layer(child, host)
     }
     counts = Counter(hashes.values())
     for name, child in parent.named_children():
@@ -107,5 +133,6 @@ def _is_single_layer(module: nn.Module, host: Host) -> bool:
     return host.manages(module) or (type(module).__module__.startswith("torch.") and not list(module.children()))
 
 
-def _layer_count(module: nn.Module) -> int:
-    return sum(next(part.parameters(recurse=False), None) is not None for part in module.modules())
+def _layer_count(module: nn.Module, host: Host) -> int:
+    weights = (next(part.parameters(recurse=host.manages(part)), None) for _, part in parts(module, host))
+    return sum(weight is not None for weight in weights)

@@ -20,13 +20,13 @@ import torch
 
 from .compiler import toolchain
 from .errors import summary
+from .machine import OLDEST_TORCH, minor_version
 from .process import variable
 from .store.config import read_config
 from .store.remote import Remote, in_thread
 
 log = logging.getLogger("shape_cache")
 
-OLDEST_TORCH = (2, 9)
 _TRITON_DEVICES = ("cuda", "xpu")
 _TRITON_OF_TORCH = {(2, 9): "3.5", (2, 14): "3.8"}  # for wheels that do not name theirs
 _LOW_SPACE = 256 * 2**20
@@ -112,7 +112,7 @@ def _setting_findings(folder: Path) -> list[Finding]:
 
 def _torch() -> Finding:
     text = f"torch {torch.__version__} on Python {platform.python_version()}"
-    if _torch_version() < OLDEST_TORCH:
+    if minor_version(torch.__version__) < OLDEST_TORCH:
         oldest = ".".join(map(str, OLDEST_TORCH))
         fix = f"run {_pip()} --upgrade torch torchvision torchaudio, with the index for your GPU, and restart"
         return Finding("torch", f"{text} is older than {oldest}", fix)
@@ -188,7 +188,7 @@ def _triton() -> Finding:
 
 def _wanted_triton() -> tuple[str, str | None]:
     """The package, and its version up to the minor, that this torch was made for."""
-    name, version = "triton", _TRITON_OF_TORCH.get(_torch_version())
+    name, version = "triton", _TRITON_OF_TORCH.get(minor_version(torch.__version__))
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         for requirement in importlib.metadata.requires("torch") or ():
             if found := re.match(r"([\w-]*triton[\w-]*)\W+(\d+\.\d+)", requirement):
@@ -215,8 +215,3 @@ def _pip() -> str:
 
 def _system() -> str:
     return platform.system()
-
-
-def _torch_version() -> tuple[int, int]:
-    major, minor, *_ = map(int, re.findall(r"\d+", torch.__version__))
-    return major, minor

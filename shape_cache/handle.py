@@ -1,9 +1,8 @@
-"""`shape_cache.compile`: the host adapter for plain PyTorch modules."""
+"""`shape_cache.compile` and its handle, for diffusers pipelines and plain PyTorch modules."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import os
 import time
@@ -16,12 +15,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from .background.builder import Builder, Schedule
-from .discovery import RegionPlan, discover
-from .dispatch import dispatch
+from .caches import Caches
+from .errors import SettingError
 from .host import Host
-from .interception import Interceptor
-from .model import ModelCache
+from .job import Job, Part, attach, builder
+from .pipelines import around_calls, is_pipeline, parts_of
 from .report import Report
 from .run import Run, finish
 from .settings import Settings
@@ -31,27 +29,39 @@ from .warming import Result, warm_entry
 
 log = logging.getLogger("shape_cache")
 
-_handles: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()  # by the module's id
-_builder = Builder(Schedule())  # one worker for the whole process
+_handles: weakref.WeakKeyDictionary[Any, weakref.ref[Handle]] = weakref.WeakKeyDictionary()  # by module or pipeline
 
 
-def compile(module: nn.Module, store: str | os.PathLike[str] | None = None, **settings: Any) -> Handle:
-    """Compiles the module's repeated blocks in place, as they are first called.
+def compile(
+    module: Any,
+    store: str | os.PathLike[str] | None = None,
+    *,
+    vae: bool = False,
+    controlnet: bool = False,
+    **settings: Any,
+) -> Handle:
+    """Compiles the repeated blocks of a module, or of a diffusers pipeline's denoisers, in place, as they are called.
 
-    `store` is the folder for the buckets; `settings` are the inputs of the Compile node. Compiling
-    a module again replaces its earlier handle.
+    `store` is the folder for the buckets; `vae` and `controlnet` add those of a pipeline; `settings` are the inputs of
+    the Compile node. Compiling a module again replaces its earlier handle.
     """
-    if not isinstance(module, nn.Module):
+    if not (isinstance(module, nn.Module) or is_pipeline(module)):
         raise TypeError(
             f"shape_cache.compile takes a torch.nn.Module, not a {type(module).__name__}. "
-            "For a diffusers pipeline, pass pipe.transformer or pipe.unet."
+            "It also takes a diffusers pipeline."
         )
     if store is not None and not (isinstance(store, (str, os.PathLike)) and os.fspath(store)):
         raise TypeError(f"store must be the path of a folder, not {store!r}.")
-    checked = Settings.named(settings)
-    if earlier := _handles.get(id(module)):
+    for name, value in {"vae": vae, "controlnet": controlnet}.items():
+        if not isinstance(value, bool) or (value and not is_pipeline(module)):
+            raise SettingError(f"{name} must be True or False, and True only with a pipeline.")
+    checked, pipeline = Settings.named(settings), module if is_pipeline(module) else None
+    parts = parts_of(pipeline, vae=vae, controlnet=controlnet) if pipeline else [Part(module, Host())]
+    owned = [module, *(part.module for part in parts)]
+    for earlier in filter(None, (_handles[owner]() for owner in owned if owner in _handles)):
         earlier.remove()
-    handle = _handles[id(module)] = Handle(module, open_store(store or store_folder()), checked)
+    handle = Handle(parts, open_store(store or store_folder()), checked, pipeline)
+    _handles.update(dict.fromkeys(owned, weakref.ref(handle)))
     return handle
 
 
@@ -60,18 +70,16 @@ def _log_progress(done: int, total: int, result: Result) -> None:
 
 
 class Handle:
-    def __init__(self, module: nn.Module, store: LocalStore, settings: Settings) -> None:
-        host = Host()
-        self._settings, self._store = settings, store
-        self._model = ModelCache(discover(module, host, settings.scope), settings.policy, host, store)
-        self._report = Report()
-        self._run: ContextVar[Run | None] = ContextVar("run", default=None)
-        self._interceptors = [
-            Interceptor(module.get_submodule(path), functools.partial(self._call_block, plan))
-            for plan in self._model.plan.regions
-            for path in plan.paths
-        ]
-        self._interceptors.append(Interceptor(module, self._call_model))
+    def __init__(self, parts: list[Part], store: LocalStore, settings: Settings, pipeline: Any = None) -> None:
+        self._settings, self._store, self._report = settings, store, Report()
+        self._job: ContextVar[Job | None] = ContextVar("job", default=None)
+        caches, self._undo = Caches(lambda: store), contextlib.ExitStack()
+        self._labels = {part.cache(caches, settings.policy): part.label for part in parts}
+        for part in parts:
+            for interceptor in attach(part, part.cache(caches, settings.policy), self._joining):
+                self._undo.callback(interceptor.remove)
+        if pipeline:
+            self._undo.callback(around_calls(pipeline, self.run))
 
     def freeze(self) -> None:
         """From the next run on nothing is built, however few runs there have been."""
@@ -84,7 +92,8 @@ class Handle:
     @contextlib.contextmanager
     def run(self) -> Iterator[None]:
         """Makes all of this thread's calls inside the `with` block one run."""
-        with self._running(counts=True):
+        with self._joining(True) as job:
+            self._all_runs(job)
             yield
 
     def warm(
@@ -104,54 +113,45 @@ class Handle:
         is left out.
         """
         entries, results = read_entries(sizes, batches, frames, guidance, favourites), []
-        with self._running(counts=True, warming=True) as run, torch.no_grad():
+        with self._new_job(counts=True, warming=True) as job, torch.no_grad():
+            runs = self._all_runs(job)
             for entry in entries:
-                run.favouring = entry.favourite
-                results.append(warm_entry(entry, call, lambda: [run], self._model.host))
+                for run in runs:
+                    run.favouring = entry.favourite
+                results.append(warm_entry(entry, call, lambda: runs, runs[-1].model.host))
                 if (progress or _log_progress)(len(results), len(entries), results[-1]) is False:
-                    run.counts = False
+                    for run in runs:
+                        run.counts = False
                     break
         return results
 
     def wait(self, timeout: float | None = None) -> bool:
         """Until background builds and uploads are done, which would end with the process. False after `timeout`."""
         began = time.monotonic()
-        return _builder.wait(timeout) and self._store.wait(timeout and max(began + timeout - time.monotonic(), 0))
+        return builder.wait(timeout) and self._store.wait(timeout and max(began + timeout - time.monotonic(), 0))
 
     def report(self) -> dict[str, Any]:
         """`{"models": [...], "runs": [...], "background": [...], "store": {...}}`, as the status route gives it."""
-        return self._report.to_json([self._model]) | {"background": _builder.to_json(), "store": self._store.status()}
+        return self._report.to_json(self._labels) | {"background": builder.to_json(), "store": self._store.status()}
 
     def remove(self) -> None:
-        """Gives back the untouched module. The store keeps its buckets."""
-        while self._interceptors:
-            self._interceptors.pop().remove()
+        """Gives back the untouched module or pipeline. The store keeps its buckets."""
+        self._undo.close()
+
+    def _all_runs(self, job: Job) -> list[Run]:
+        return [job.run_of(cache, label) for cache, label in self._labels.items()]
+
+    def _joining(self, counts: bool) -> contextlib.AbstractContextManager[Job]:
+        job = self._job.get()
+        return contextlib.nullcontext(job) if job else self._new_job(counts=counts)
 
     @contextlib.contextmanager
-    def _running(self, *, counts: bool, warming: bool = False) -> Iterator[Run]:
-        if not warming and (run := self._run.get()):
-            yield run
-            return
-        run = Run(self._model, self._settings, _builder, warming=warming)
-        self._report.add(run.record)
-        token, succeeded = self._run.set(run), False
+    def _new_job(self, *, counts: bool, warming: bool = False) -> Iterator[Job]:
+        job, succeeded = Job(self._settings, self._report, warming=warming), False
+        token = self._job.set(job)
         try:
-            yield run
+            yield job
             succeeded = True
         finally:
-            self._run.reset(token)
-            finish([run], succeeded=succeeded, counts=counts)
-
-    def _call_model(
-        self, _: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        devices = (value.device for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))
-        with self._running(counts=True) as run, run.meter.model_call(next(devices, torch.device("cpu")), None):
-            return forward(*args, **kwargs)
-
-    def _call_block(self, plan: RegionPlan, *call: Any) -> Any:
-        if run := self._run.get():
-            return dispatch(run, plan, *call)
-        # Reached past the model's `forward`, as by a VAE's `decode`. One block must not end a warm-up.
-        with self._running(counts=False):
-            return self._call_block(plan, *call)
+            self._job.reset(token)
+            finish(job.runs.values(), succeeded=succeeded, counts=counts)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .layers import layer_kind
+from .workload import Workload
 
 if TYPE_CHECKING:
     from .call import Call
@@ -20,6 +21,8 @@ class Host:
     manages_weights = False
     #: The block argument that carries the host's own state. It is no part of a call's shapes.
     options_argument: str | None = None
+    #: Where the host keeps hooks on a module. They run outside its `forward`, and may lead to the whole model.
+    hook_attributes: tuple[str, ...] = ()
 
     def blocks(self, model: nn.Module, scope: str) -> dict[str, nn.Module] | None:
         """By path, what to compile in a model for which discovery would choose badly."""
@@ -39,9 +42,13 @@ class Host:
         """Whether this layer's weights must stay outside the graph."""
         return False
 
+    def described(self, layer: nn.Module) -> nn.Module:
+        """The module whose class and sizes say what a managed layer computes, such as the one inside an adapter."""
+        return layer
+
     def stand_in(self, layer: nn.Module) -> type[nn.Module]:
         """The class that is traced for a managed layer: one from `layers`, or torch's own if it has no weights."""
-        return layer_kind(layer)
+        return layer_kind(self.described(layer))
 
     def disguise(self, stand_in: nn.Module, device: torch.device) -> None:
         """Lets the host's own functions, which would read a layer's weights, be traced on its stand-in."""
@@ -59,6 +66,14 @@ class Host:
         return True
 
     # Calls
+
+    def workload(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Workload | None:
+        """The size of a call of the whole model, where its arguments tell."""
+        return None
+
+    def keywords(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """A block's keyword arguments, with one spelling for those that mean the same."""
+        return kwargs
 
     def check(self, call: Call, scope: str) -> None:
         """Called before each region call. Raises Miss to run it eagerly, or the host's cancel."""

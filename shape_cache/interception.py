@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -13,14 +14,23 @@ Route = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]
 
 
 class Interceptor:
-    """Stands as the module's instance `forward`, and hands `route` the module, the previous one and the arguments."""
+    """Stands as the module's instance `forward`, and hands `route` the module, the previous one and the arguments.
+
+    Under diffusers' and accelerate's hooks it stands inside them all. They fetch weights or skip the block, which no
+    graph can, and they drop whatever is outside them when they are removed.
+    """
+
+    # A later hook copies all of `__dict__` to its own wrapper.
+    __slots__ = ("__dict__", "__weakref__", "_forward", "_module", "_route", "_was_on_instance")
 
     def __init__(self, module: nn.Module, route: Route) -> None:
-        functools.update_wrapper(self, module.forward, updated=())
-        self._module, self._forward = module, module.forward
-        self._was_on_instance = "forward" in vars(module)
+        places = _places(module)
+        state, name = next((place for place in places if _is_unhooked(module, place[0].get(place[1]))), places[0])
+        self._was_on_instance = name in state
+        self._module, self._forward = module, state.get(name, module.forward)
+        functools.update_wrapper(self, self._forward, updated=())
         self._route: Route | None = route
-        vars(module)["forward"] = self
+        state[name] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or self._route is None:  # inside someone else's torch.compile
@@ -28,14 +38,33 @@ class Interceptor:
         return self._route(self._module, self._forward, args, kwargs)
 
     def remove(self) -> None:
-        """Where other code has wrapped this since, it stays in that chain and only passes calls on."""
+        """Where unknown code has wrapped this since, it stays in that chain and only passes calls on."""
         self._route = None
-        state = vars(self._module)
-        if state.get("forward") is self:
-            del state["forward"]
-            if self._was_on_instance:
-                state["forward"] = self._forward
+        if vars(self._module).get("forward") is self and not self._was_on_instance:
+            del vars(self._module)["forward"]
+        for state, name in _places(self._module):
+            if state.get(name) is self:
+                state[name] = self._forward
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the module gets the previous forward, and so is not compiled."""
         return next, (iter([self._forward]),)
+
+
+def is_class_method(module: nn.Module, name: str, method: Any) -> bool:
+    # A patch that has been undone often leaves the original bound method on the instance.
+    return (
+        isinstance(method, MethodType) and method.__self__ is module and method.__func__ is getattr(type(module), name)
+    )
+
+
+def _places(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
+    """The module's own `forward`, and those that its hooks go on to."""
+    state = vars(module)
+    links = [link.__dict__ for link in getattr(state.get("_diffusers_hook"), "_fn_refs", ())]
+    inner = [(link, name) for link in links for name in ("forward", "original_forward")]
+    return [(state, "forward"), (state, "_old_forward"), *inner]
+
+
+def _is_unhooked(module: nn.Module, forward: Any) -> bool:
+    return isinstance(forward, Interceptor) or is_class_method(module, "forward", forward)

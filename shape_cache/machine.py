@@ -15,6 +15,7 @@ from pathlib import Path
 from .bucket import Key, key_changes
 from .digest import digest
 
+OLDEST_TORCH = (2, 9)
 # Kernels are built for the CPU at hand. Only instruction sets count: the other flags (mitigations,
 # virtualisation) differ between equal machines.
 _INSTRUCTION_SETS = (
@@ -39,6 +40,11 @@ def instruction_sets() -> str:
     except (OSError, StopIteration):
         features = [platform.processor()]
     return digest(features)[:8]
+
+
+def minor_version(version: str) -> tuple[int, int]:
+    major, minor, *_ = map(int, re.findall(r"\d+", version))
+    return major, minor
 
 
 def package_version(name: str) -> str | None:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from .compiler.modules import has_hooks, mapped_copy, shallow_copy, unhooked_view, weightless_copy
 from .errors import Miss
 from .host import Host
+from .interception import is_class_method
 from .layers import UNFUSED, HiddenWeight
 from .layout import standard_alias
 
@@ -49,11 +50,12 @@ class Twin:
             if not getattr(cls, "calls_layer", False):
                 raise Miss(f"a patch runs inside it (on {path}, whose arithmetic is in the graph)")
             self.patched.add(path)
+        described = self._host.described(layer)
         if not hasattr(cls, "calls_layer"):
-            return weightless_copy(layer, cls, weight=None, bias=None)
+            return weightless_copy(described, cls, weight=None, bias=None)
         self.layers[path] = layer
-        bias = None if getattr(layer, "bias", None) is None else _HIDDEN
-        stand_in = weightless_copy(layer, cls, weight=_HIDDEN, bias=bias, live_path=path)
+        bias = None if getattr(described, "bias", None) is None else _HIDDEN
+        stand_in = weightless_copy(described, cls, weight=_HIDDEN, bias=bias, live_path=path)
         self._host.disguise(stand_in, self._device)
         return stand_in
 
@@ -74,13 +76,6 @@ def unpatched_copy(block: nn.Module, forward: Any, host: Host) -> nn.Module:
     return copy
 
 
-def is_class_method(module: nn.Module, name: str, method: Any) -> bool:
-    # A patch that has been undone often leaves the original bound method on the instance.
-    return (
-        isinstance(method, MethodType) and method.__self__ is module and method.__func__ is getattr(type(module), name)
-    )
-
-
 def _copy(
     module: nn.Module,
     host: Host,
@@ -93,6 +88,8 @@ def _copy(
         return layer(part, path) if host.manages(part) else _copy(part, host, layer, weight, f"{path}.")
 
     copy = mapped_copy(module, child, weight)
+    for name in host.hook_attributes:
+        vars(copy).pop(name, None)
     if "forward" in vars(module):
         _set_forward(copy, module, module.forward)
     return copy

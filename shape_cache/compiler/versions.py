@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -46,6 +47,13 @@ def set_matmul_precision(device: torch.device, precision: str) -> None:
     if matmul_precision(device) != precision:
         backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
         backend.matmul.fp32_precision = precision
+
+
+def cache_folder(name: str) -> Path:
+    """The one that platformdirs gives, from torch's copy of its forerunner."""
+    from torch._appdirs import user_cache_dir
+
+    return Path(user_cache_dir(name, appauthor=False))
 
 
 def patched(config: Any, **settings: Any) -> contextlib.AbstractContextManager[Any]:

@@ -81,8 +81,11 @@ _SETTINGS: dict[str, tuple[Variable, Callable[[str], Any]]] = {
 }
 
 
-def read_config(store: Path) -> Config:
-    """While any setting is wrong nothing is evicted and no remote is used, so a slip loses and publishes nothing."""
+def read_config(store: Path, max_size: str = "") -> Config:
+    """While any setting is wrong nothing is evicted and no remote is used, so a slip loses and publishes nothing.
+
+    `max_size` is from a host's own settings, and comes before the file's.
+    """
     named = variable("SHAPE_CACHE_CONFIG")
     path = Path(named).expanduser() if named else store / FILE
     problems, values = [], dict[str, Any]()
@@ -92,12 +95,15 @@ def read_config(store: Path) -> Config:
         written = {}
         problems.append(f"{path} {error}")
     for name, (variable_name, parse) in _SETTINGS.items():
-        given = variable(variable_name)
-        text = re.sub(r"""^(["'])(.*)\1$""", r"\2", (given or written.get(name, "")).strip())
+        given, source = variable(variable_name), str(variable_name)
+        if not given:
+            on_page = name == "max_size" and max_size.strip()
+            given, source = (max_size, "The size limit") if on_page else (written.get(name, ""), f"{name} in {path}")
+        text = re.sub(r"""^(["'])(.*)\1$""", r"\2", given.strip())
         try:
             values |= {name: parse(text)} if text else {}
         except ValueError as error:
-            problems.append(f"{variable_name if given else f'{name} in {path}'} {error}")
+            problems.append(f"{source} {error}")
     if "remote" in values and "signing_key" not in values and not problems:
         problems.append("A remote needs a signing key: set SHAPE_CACHE_SIGNING_KEY")
     if problems:

@@ -18,14 +18,18 @@ def store_folder(host_default: str | os.PathLike[str] | None = None) -> Path:
     """`SHAPE_CACHE_DIR`, else the host's own folder, else the platform's cache folder."""
     if chosen := variable("SHAPE_CACHE_DIR") or host_default:
         return Path(chosen)
-    import platformdirs  # only here, so that a clone in ComfyUI needs nothing installed
+    try:
+        from platformdirs import user_cache_dir
+    except ImportError:  # a clone in a WebUI, where nothing is installed for it
+        from ..compiler.versions import cache_folder
 
-    return Path(platformdirs.user_cache_dir("shape-cache", appauthor=False))
+        return cache_folder("shape-cache")
+    return Path(user_cache_dir("shape-cache", appauthor=False))
 
 
-def open_store(folder: str | os.PathLike[str]) -> LocalStore:
+def open_store(folder: str | os.PathLike[str], max_size: str = "") -> LocalStore:
     """A wrong setting is logged and reported with the runs. It stops no job."""
-    config = read_config(Path(folder).expanduser())
+    config = read_config(Path(folder).expanduser(), max_size)
     for problem in config.problems:
         log.warning("Shape Cache: %s", problem)
     return (SharedStore if config.remote else LocalStore)(folder, config)

@@ -16,7 +16,7 @@ from support import ROOT
 from support.toys import STATIC, Block, Compiled, Numbered, TooLargeForAWorker, Toy, spoil, toy_inputs
 from support.versions import UNBACKED, batch_like_1
 
-from shape_cache import handle
+from shape_cache import handle, job
 from shape_cache.background import builder, worker
 from shape_cache.background.sketch import Sketch
 from shape_cache.call import Call
@@ -37,7 +37,8 @@ def gate(monkeypatch):
     """Each test has a builder of its own, whose worker is gone before the next."""
     gate = Gate()
     monkeypatch.setattr(builder, "IDLE_SECONDS", 1.0)
-    monkeypatch.setattr(handle, "_builder", builder.Builder(gate))
+    monkeypatch.setattr(job, "builder", builder.Builder(gate))
+    monkeypatch.setattr(handle, "builder", job.builder)
     yield gate
     until(lambda: not workers())
 

@@ -180,7 +180,7 @@ def test_an_unbacked_bucket_that_is_wrong_at_batch_1_gives_way_to_backed_ones(st
     toy = Compiled(store)
     assert toy(2).builds == 1
     with monkeypatch.context() as patch:
-        (bucket,) = (bucket for region in toy.handle._model._regions.values() for bucket in region.buckets)
+        (bucket,) = (bucket for region in toy.regions() for bucket in region.buckets)
         right = bucket.program
         patch.setattr(bucket, "program", lambda inputs: [result * 2 for result in right(inputs)])
         assert "has a backed batch" in toy(1).reasons

@@ -129,7 +129,7 @@ def test_the_check_needs_one_block_calls_memory_and_a_copy_of_its_inputs(warm_st
     x, context = torch.randn(1, 2**19, WIDTH), torch.randn(1, 4, WIDTH)
     toy = Compiled(warm_store)
     toy()
-    (region,) = toy.handle._model._regions.values()
+    (region,) = toy.regions()
     region.buckets[0].verified.clear()
     eager, checked = (peak_bytes(lambda model=model: model.stack[0](x, context)) for model in (toy.eager, toy.model))
     assert region.buckets[0].verified

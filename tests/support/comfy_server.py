@@ -4,11 +4,9 @@ import contextlib
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
-import time
 import urllib.error
 import urllib.request
 from dataclasses import dataclass
@@ -17,10 +15,10 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from . import ROOT
+from .loopback import Loopback
 from .outcome import Outcome
 
 _GGUF = "ComfyUI-GGUF"
-_http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def write_checkpoints(comfyui, folder):
@@ -38,15 +36,12 @@ class Job(Outcome):
     difference: float | None = None
 
 
-class Server:
+class Server(Loopback):
     """Each start has an empty Inductor folder. The store is `user/__shape_cache` under `folder`."""
-
-    patience = 600  # seconds
 
     def __init__(self, comfyui, folder, models, pack_name="shape-cache", archive=None, peers=()):
         self.comfyui, self.folder, self.models = comfyui, folder, models
         self.store = folder / "user" / "__shape_cache"
-        self._log = folder / "server.log"
         pack = folder / "custom_nodes" / pack_name
         if archive:
             shutil.unpack_archive(archive, pack)
@@ -63,31 +58,14 @@ class Server:
 
     @contextlib.contextmanager
     def running(self, flags=("--cpu", "--fp32-unet", "--fp32-vae"), **environment):
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            self.port = free.getsockname()[1]
-        command = [sys.executable, "main.py", "--listen", "127.0.0.1", "--port", str(self.port)]
+        command = [sys.executable, "main.py", "--listen", "127.0.0.1", "--port", str(self.choose_port())]
         command += ["--base-directory", self.folder, "--models-directory", self.models, "--disable-api-nodes"]
         command += ["--database-url", "sqlite:///:memory:", "--use-pytorch-cross-attention", *flags]
         inherited = {name: value for name, value in os.environ.items() if name != "SHAPE_CACHE_DIR"}
         environment = {**inherited, "TORCHINDUCTOR_CACHE_DIR": tempfile.mkdtemp(dir=self.folder), **environment}
         self._inductor = Path(environment["TORCHINDUCTOR_CACHE_DIR"])
-        with open(self._log, "wb") as log:
-            self._process = subprocess.Popen(command, cwd=self.comfyui, env=environment, stdout=log, stderr=log)
-        try:
-            self.wait_for(self._is_up)
+        with self.started(command, self.comfyui, environment, "/system_stats"):
             yield self
-        finally:
-            self._process.kill()  # no orderly shutdown: nothing may depend on one
-            self._process.wait()
-
-    @property
-    def log(self):
-        return self._log.read_text(errors="replace")
-
-    @property
-    def pid(self):
-        return self._process.pid
 
     def graphs_on_disk(self):
         """The modules that Inductor has generated, for the server or for a worker."""
@@ -95,18 +73,6 @@ class Server:
 
     def wait_for_builds(self):
         self.wait_for(lambda: not self.request("/shape_cache/nodes")["background"])
-
-    @property
-    def url(self):
-        return f"http://127.0.0.1:{self.port}"
-
-    def request(self, route, body=None):
-        return json.loads(self.fetch(route, None if body is None else json.dumps(body).encode()) or "null")
-
-    def fetch(self, route, data=None, content_type="application/json", method=None):
-        request = urllib.request.Request(self.url + route, data, {"Content-Type": content_type}, method=method)
-        with _http.open(request, timeout=self.patience) as response:
-            return response.read()
 
     def refusal(self, route, data=None, **options):
         """The status and the message of a request that must fail. `data` is bytes, or goes as JSON."""
@@ -163,15 +129,3 @@ class Server:
         self.submit_all([{"latent": latent, "save": save}] * 2)
         self.request("/history", {"clear": True})
         return self.request("/probe/memory")
-
-    def _is_up(self):
-        with contextlib.suppress(urllib.error.URLError, ConnectionError):
-            return self.request("/system_stats")
-
-    def wait_for(self, condition):
-        deadline = time.monotonic() + self.patience
-        while not (result := condition()):
-            if self._process.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"ComfyUI has stopped or hangs:\n{self.log[-4000:]}")
-            time.sleep(0.1)
-        return result

@@ -1,0 +1,54 @@
+"""diffusers as the engine sees it."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from torch import nn
+
+from ..call import Call
+from ..discovery import vae_blocks
+from ..errors import Miss
+from ..host import Host
+from ..patches import on_modules, refuse
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+class DiffusersHost(Host):
+    """Linear layers and convolutions are called live, so their LoRAs, quantisation and hooks are in no graph."""
+
+    manages_weights = True
+    hook_attributes = ("_diffusers_hook", "_hf_hook", "_old_forward")
+
+    def manages(self, layer: nn.Module) -> bool:
+        cls: type = type(self.described(layer))
+        return _has_known_result(cls)
+
+    def described(self, layer: nn.Module) -> nn.Module:
+        unwrap = getattr(type(layer), "get_base_layer", None)  # PEFT's
+        return unwrap(layer) if unwrap else layer
+
+    def keywords(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """A model that has taken the LoRA's scale out of the attention's arguments passes on an empty dict."""
+        empty = [name for name, value in kwargs.items() if name.endswith("attention_kwargs") and value == {}]
+        return kwargs | dict.fromkeys(empty)
+
+    def check(self, call: Call, scope: str) -> None:
+        refuse(on_modules(call))
+        if vars(call.block).get("peft_config") and any(
+            name.endswith("kwargs.scale") and value != 1 for name, value in call.leaves.items()
+        ):
+            raise Miss("a whole model sets the scale of its LoRAs as it runs; use set_adapters, or scope blocks")
+
+
+class VaeHost(DiffusersHost):
+    def blocks(self, model: nn.Module, scope: str) -> dict[str, nn.Module] | None:
+        return vae_blocks(model, self, scope)
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_known_result(cls: type[nn.Module]) -> bool:
+    """A convolution with a forward of its own, such as a causal one, is traced. A quantised linear layer is not."""
+    return issubclass(cls, nn.Linear) or any(cls.forward is kind.forward for kind in _CONVOLUTIONS)

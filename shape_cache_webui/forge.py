@@ -1,0 +1,124 @@
+"""Forge and Forge Neo as the engine sees them."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shape_cache import layers
+from shape_cache.call import Call
+from shape_cache.compiler.modules import has_hooks
+from shape_cache.compiler.opaque import autocast_dtype, opaque
+from shape_cache.host import Host
+from shape_cache.interception import is_class_method
+from shape_cache.patches import GROUPS, listed_in, named_by_block, on_modules, refuse
+from shape_cache.workload import Workload
+
+# A UNet block reads its place only to look patches up, and one that would find a patch runs eagerly.
+_UNTRACED = (*GROUPS, "block", "block_index")
+_ALTERED_WEIGHT = ("forge_online_loras", "weight_function", "bias_function", "scale_weight", "add")
+_FUSED: dict[type, type[nn.Module]] = {
+    layers.GroupNorm: layers.FusedGroupNorm,
+    layers.LayerNorm: layers.FusedLayerNorm,
+    layers.RMSNorm: layers.FusedRMSNorm,
+}
+_LATENT_SCALE = 8
+
+
+class Attention(layers.StandIn):
+    """A UNet's attention, with its projections. It has nothing to fuse, and most of its kinds cannot be traced."""
+
+    def forward(  # type: ignore[override]
+        self, x: Tensor, context: Tensor | None = None, value: None = None, mask: None = None, **_: Any
+    ) -> Tensor:
+        if value is not None or mask is not None:
+            raise TypeError("attention was given a value or a mask")
+        tensors = [x] if context is None else [x, context]
+        return opaque("attention", self.live_path, tensors, list(x.shape), autocast_dtype(x) or x.dtype)
+
+
+class ForgeHost(Host):
+    manages_weights = True
+    options_argument = "transformer_options"
+
+    def manages(self, layer: nn.Module) -> bool:
+        return type(layer).__module__.startswith("backend.operations") or _is_attention(layer)
+
+    def described(self, layer: Any) -> nn.Module:
+        """A GGUF or 4-bit linear layer keeps its sizes only in its weight."""
+        described: nn.Module = layer
+        if type(layer).__name__ == "Linear" and "in_features" not in vars(layer):
+            described = _sized_linear(*(getattr(layer.weight, "quant_state", None) or layer.weight).shape)
+        return described
+
+    def stand_in(self, layer: nn.Module) -> type[nn.Module]:
+        if _is_attention(layer):
+            return Attention
+        kind = super().stand_in(layer)
+        if kind not in _FUSED or any(
+            getattr(layer, name, None) not in (None, False, {}, []) for name in _ALTERED_WEIGHT
+        ):
+            return kind
+        return kind.__bases__[-1] if layer.weight is None else _FUSED[kind]
+
+    def weights(self, layer: Any, like: Tensor) -> Tensor:
+        return torch.stack([weight.to(like) for weight in (layer.weight, layer.bias) if weight is not None])
+
+    def workload(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Workload | None:
+        x, context = next(iter(args), None), kwargs.get("context")
+        if not isinstance(x, Tensor) or x.ndim != 4:
+            return None
+        sides = kwargs.get("transformer_options", {}).get("cond_or_uncond") or [0]
+        return Workload(
+            *(x.shape[3] * _LATENT_SCALE, x.shape[2] * _LATENT_SCALE),
+            batch=max(len(x) // len(sides), 1),
+            guidance=len(set(sides)) > 1,
+            prompt_tokens=context.shape[1] if isinstance(context, Tensor) and context.ndim == 3 else None,
+        )
+
+    def check(self, call: Call, scope: str) -> None:
+        options = call.options or {}
+        functions = [(name, [value]) for name, value in options.items() if callable(value)]
+        replaced = [f"a replaced {name}" for name, part in call.block.named_children() if _is_patched_attention(part)]
+        refuse([*on_modules(call), *named_by_block(call, [*listed_in(options), *functions]), *replaced])
+
+    def traced_options(self, call: Call) -> Any:
+        """In one order, so that an entry which comes and goes changes nothing that torch guards."""
+        if not isinstance(call.options, dict):
+            return call.options
+        return {name: call.options[name] for name in sorted(call.options, key=str) if name not in _UNTRACED}
+
+    def call_opaque(self, call: Call, target: str, tensors: list[Tensor]) -> Tensor:
+        result: Tensor = call.twin.layers[target](*tensors, transformer_options=call.options)
+        return result
+
+    def worker_setup(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
+        return take_flags, (vars(sys.modules["backend.args"].args),)
+
+
+def take_flags(flags: dict[str, Any]) -> None:
+    """In a worker. The flags choose the device and the attention function when Forge's modules are imported."""
+    from backend.args import args
+
+    vars(args).update(flags)
+
+
+def _is_attention(module: nn.Module) -> bool:
+    return (type(module).__module__, type(module).__name__) == ("backend.nn.unet", "CrossAttention")
+
+
+def _is_patched_attention(module: nn.Module) -> bool:
+    """Such a patch may read what the block adds to the options, or change the number of tokens."""
+    return _is_attention(module) and (has_hooks(module) or not is_class_method(module, "forward", module.forward))
+
+
+@functools.lru_cache(maxsize=256)
+def _sized_linear(out_features: int, in_features: int) -> nn.Module:
+    described = nn.Module()
+    vars(described).update(in_features=in_features, out_features=out_features)
+    return described

@@ -1,0 +1,84 @@
+"""The accordion, and the hooks of a generation."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import gradio
+from modules import devices, scripts, shared
+
+from shape_cache.settings import Settings
+
+from . import options
+from .extension import Extension
+
+_TITLE = "Shape Cache"
+# In the order of the API's arguments, after `enable`: the label, a note, and the name in an image's parameters.
+_TOGGLES = {
+    "dynamic": ("Any size (dynamic)", "One build for all resolutions and prompts", "dynamic"),
+    "unbacked": ("Any batch (unbacked)", "One build for all batch sizes", "unbacked"),
+    "duck_shape": ("Tie equal sizes (duck shape)", "Builds again when two equal sizes part", "duck shape"),
+    "freeze_after_warmup": ("Freeze after warm-up", "What is not built by then runs uncompiled", "freeze"),
+}
+_PARAMETERS = (_TITLE, *(f"{_TITLE} {name}" for *_, name in _TOGGLES.values()))
+
+_extension = Extension(options.store_settings)
+
+
+class ShapeCacheScript(scripts.Script):
+    _status: Any = None
+
+    def title(self) -> str:
+        return _TITLE
+
+    def show(self, is_img2img: bool) -> Any:
+        return scripts.AlwaysVisible
+
+    def ui(self, is_img2img: bool) -> list[Any]:
+        prefix = f"{'img2img' if is_img2img else 'txt2img'}_shape_cache"
+        with gradio.Accordion(_TITLE, open=False, elem_id=prefix):
+            # The WebUI keeps a control's default under its label, so this one's has to be its own.
+            controls = [gradio.Checkbox(False, label="Enable Shape Cache")]
+            with gradio.Row():
+                for name, (label, note, _) in _TOGGLES.items():
+                    controls.append(gradio.Checkbox(getattr(Settings, name), label=label, info=note))
+            self._status = gradio.HTML(_html, elem_id=f"{prefix}_status")
+            gradio.Button("Refresh the status", size="sm").click(_html, outputs=self._status, show_progress="hidden")
+        readers = (functools.partial(_read_switch, name) for name in _PARAMETERS)
+        self.infotext_fields = list(zip(controls, readers, strict=True))
+        return controls
+
+    def after_component(self, component: Any, **kwargs: Any) -> None:
+        """The tab's hidden field of results changes after each generation."""
+        if self._status and kwargs.get("elem_id") == f"generation_info_{'img2img' if self.is_img2img else 'txt2img'}":
+            component.change(_html, outputs=self._status, show_progress="hidden")
+
+    def before_process(self, p: Any, *_: Any) -> None:
+        _extension.end(succeeded=False)
+
+    def process_batch(self, p: Any, enable: Any, *toggles: Any, **_: Any) -> None:
+        for name in _PARAMETERS:
+            p.extra_generation_params.pop(name, None)
+        if enable is not False and enable is not None:
+            settings = dict(zip(_TOGGLES, toggles, strict=True)) | options.run_settings()
+            if _extension.sample(shared.sd_model, enable, settings):
+                p.extra_generation_params.update(zip(_PARAMETERS, (True, *toggles), strict=True))
+
+    def process_before_every_sampling(self, p: Any, *args: Any, **_: Any) -> None:
+        """A hires pass may have a checkpoint of its own."""
+        self.process_batch(p, *args)
+
+    def postprocess(self, p: Any, processed: Any, *_: Any) -> None:
+        if runs := _extension.end(succeeded=not shared.state.interrupted):
+            # For the API's `info`. In a new dict, or a script that goes on with `p` would write it into images.
+            processed.extra_generation_params = {**p.extra_generation_params, f"{_TITLE} runs": runs}
+
+
+def _html() -> str:
+    return _extension.html(devices.device)
+
+
+def _read_switch(name: str, parameters: dict[str, Any]) -> bool | None:
+    """An image made without Shape Cache switches it off, and leaves the toggles as they are."""
+    return {"true": True, "false": False}.get(str(parameters.get(name)).lower(), False if name == _TITLE else None)
