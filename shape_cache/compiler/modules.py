@@ -80,4 +80,5 @@ def _view_class(cls: type) -> type:
         shown = object.__getattribute__(view, "_shown")
         return shown[name] if name in shown else object.__getattribute__(view, name)
 
-    return type(cls.__name__, (cls,), {"__slots__": ("_shown",), "__getattribute__": attribute})
+    members = {"__slots__": ("_shown",), "__getattribute__": attribute, "__module__": cls.__module__}
+    return type(cls.__name__, (cls,), members)  # a host may know its layers by their name and module

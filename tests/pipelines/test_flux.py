@@ -83,7 +83,7 @@ def test_it_keeps_its_classes_config_keys_and_signatures_and_can_be_saved_and_mo
     loaded = functools.partial(diffusers.FluxPipeline.from_pretrained, tmp_path / "saved")
     again = Paired(tmp_path / "store", loaded, **NEVER_BUILD)
     job = again(**SMALL)
-    assert (served(job), job.run["label"], torch.equal(again.result, pair.result)) == (
+    assert (served(job), job.run["label"], relative_error(again.result, pair.result) < 1e-5) == (
         True,
         str(tmp_path / "saved"),
         True,

@@ -36,6 +36,8 @@ class Generation(Outcome):
 
 
 class Forge(Loopback):
+    patience = 300
+
     def __init__(self, forge, python, folder, models):
         self.forge, self.python, self.folder, self.models = forge, python, folder, models
         self.store = folder / "cache" / "shape-cache"

@@ -38,7 +38,8 @@ def forge(install):
 
 
 def served(job):
-    return (job.compiled, job.builds, job.reasons) == (True, 0, "")
+    assert (job.compiled, job.builds, job.reasons) == (True, 0, "")
+    return True
 
 
 def untouched(forge):
