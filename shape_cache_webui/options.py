@@ -8,8 +8,12 @@ from typing import Any
 import gradio
 from modules import shared
 
+from shape_cache.errors import SettingError
 from shape_cache.settings import LIMITS, Settings
 from shape_cache.store import store_folder
+
+# A bucket is executable code, and a small limit empties the store, so no API request may set these two.
+_accepted = {"folder": "", "max_size": ""}
 
 
 def add_options() -> None:
@@ -18,10 +22,11 @@ def add_options() -> None:
         vars(option.info(note)).update(more)
         shared.opts.add_option(f"shape_cache_{name}", option)
 
-    # A bucket is executable code, and a small limit empties the store, so no request may set these two.
+    _accept()
+    guarded = {"restrict_api": True, "onchange": _accept_from_page}
     note = "empty for the platform's cache folder; use only a folder that you trust"
-    add("folder", "", "Store folder", note, restrict_api=True)
-    add("max_size", "", "Size limit of the store", "such as 2 GB; empty for 10 GB, 0 for none", restrict_api=True)
+    add("folder", "", "Store folder", note, **guarded)
+    add("max_size", "", "Size limit of the store", "such as 2 GB; empty for 10 GB, 0 for none", **guarded)
     add("background", Settings.background, "Build in the background", "off: a generation waits for its builds")
     limits = dict(zip(("minimum", "maximum"), LIMITS["warmup_runs"], strict=True), precision=0)
     note = "0: with freeze on, never build"
@@ -34,7 +39,19 @@ def run_settings() -> dict[str, Any]:
 
 
 def store_settings() -> tuple[Path, str]:
-    """The folder and its limit. Where strangers may open the page but not install extensions, the page sets neither."""
-    values = {} if getattr(shared.cmd_opts, "disable_extension_access", False) else shared.opts.data
-    folder, max_size = (str(values.get(f"shape_cache_{name}") or "").strip() for name in ("folder", "max_size"))
-    return store_folder(folder.strip('"')), max_size  # Windows copies a path with quotes
+    """The folder and its limit."""
+    return store_folder(_accepted["folder"].strip('"')), _accepted["max_size"]  # Windows copies a path with quotes
+
+
+def _accept() -> None:
+    """Not where strangers may open the page and, for the same reason, may not install extensions."""
+    if not getattr(shared.cmd_opts, "disable_extension_access", False):
+        _accepted.update({name: str(shared.opts.data.get(f"shape_cache_{name}") or "").strip() for name in _accepted})
+
+
+def _accept_from_page() -> None:
+    """Forge's route for options ignores `restrict_api`, but undoes a change whose callback raises."""
+    context = getattr(gradio.context, "LocalContext", None)
+    if context and context.blocks.get() is None:
+        raise SettingError("Shape Cache's store can be set only on the Settings page, or in the environment.")
+    _accept()

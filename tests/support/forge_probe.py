@@ -43,6 +43,9 @@ class Probe(scripts.Script):
     def ui(self, is_img2img):
         return [gradio.Textbox("", visible=False)]
 
+    def before_process(self, p, patch):
+        torch.manual_seed(0)  # img2img's VAE samples without the image's seed
+
     def process_before_every_sampling(self, p, patch, **_):
         if patch:
             p.sd_model.forge_objects.unet = p.sd_model.forge_objects.unet.clone()

@@ -101,9 +101,10 @@ class TestFirstStart:
         job = forge.checked([True, False, True, True, True], **never)
         assert (job.eager, job.run["frozen"], "dynamic changed from on to off" in job.reasons) == (True, True, True)
         assert "Shape Cache: True, Shape Cache dynamic: False, Shape Cache unbacked: True, " in job.parameters
-        again = forge.generate(infotext=job.parameters, **never)
+        pasting = {"hr_additional_modules": [], **never}  # Forge fails on reading that one from the parameters
+        again = forge.generate(infotext=job.parameters, **pasting)
         assert (again.run["settings"], len(ids_in(forge.store))) == (job.run["settings"], REGIONS)
-        assert forge.generate(infotext=forge.generate().parameters).runs == []
+        assert forge.generate(infotext=forge.generate().parameters, **pasting).runs == []
 
     def test_a_failed_or_interrupted_generation_leaves_no_trace(self, forge):
         with pytest.raises(urllib.error.HTTPError):
@@ -115,8 +116,12 @@ class TestFirstStart:
         for arguments, words in ((["yes"], "must be true or false, not 'yes'"), ([True, 2], "dynamic must be True or")):
             assert (forge.checked(arguments).runs, words in forge.log) == ([], True)
         wishes = {"shape_cache_folder": str(tmp_path), "shape_cache_max_size": "1 kB"}
-        forge.request("/sdapi/v1/options", {"shape_cache_folder": str(tmp_path)})
-        assert forge.request("/sdapi/v1/options")["shape_cache_folder"] == ""
+        forge.request("/sdapi/v1/options", wishes)
+        assert [forge.request("/sdapi/v1/options")[name] for name in wishes] == ["", ""]
+        assert (
+            str(tmp_path) in (forge.folder / "config.json").read_text(),
+            "only on the Settings page" in forge.log,
+        ) == (False, True)
         assert (served(forge.generate(ON, override_settings=wishes)), os.listdir(tmp_path)) == (True, [])
 
 
