@@ -55,7 +55,7 @@ class Forge(Loopback):
     @contextlib.contextmanager
     def running(self):
         command = [self.python, "launch.py", *_FLAGS, *_ON_CPU, "--data-dir", self.folder, "--models-dir", self.models]
-        command += ["--port", str(self.choose_port())]
+        command += ["--gradio-allowed-path", self.forge, "--port", str(self.choose_port())]
         environment = {name: value for name, value in os.environ.items() if name != "SHAPE_CACHE_DIR"} | _OFFLINE
         environment["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=self.folder)
         environment["XDG_CACHE_HOME"] = str(self.store.parent)

@@ -101,7 +101,7 @@ class TestFirstStart:
         job = forge.checked([True, False, True, True, True], **never)
         assert (job.eager, job.run["frozen"], "dynamic changed from on to off" in job.reasons) == (True, True, True)
         assert "Shape Cache: True, Shape Cache dynamic: False, Shape Cache unbacked: True, " in job.parameters
-        pasting = {"hr_additional_modules": [], **never}  # Forge fails on reading that one from the parameters
+        pasting = {"hr_additional_modules": [], "styles": [], **never}  # Forge fails on reading these two
         again = forge.generate(infotext=job.parameters, **pasting)
         assert (again.run["settings"], len(ids_in(forge.store))) == (job.run["settings"], REGIONS)
         assert forge.generate(infotext=forge.generate().parameters, **pasting).runs == []
