@@ -14,14 +14,14 @@ from . import options
 from .extension import Extension
 
 _TITLE = "Shape Cache"
-# In the order of the API's arguments, after `enable`: the label, a note, and the name in an image's parameters.
+# In the order of the API's arguments, after `enable`: the label, and the name in an image's parameters.
 _TOGGLES = {
-    "dynamic": ("Any size (dynamic)", "One build for all resolutions and prompts", "dynamic"),
-    "unbacked": ("Any batch (unbacked)", "One build for all batch sizes", "unbacked"),
-    "duck_shape": ("Tie equal sizes (duck shape)", "Builds again when two equal sizes part", "duck shape"),
-    "freeze_after_warmup": ("Freeze after warm-up", "What is not built by then runs uncompiled", "freeze"),
+    "dynamic": ("One build for any size (dynamic)", "dynamic"),
+    "unbacked": ("One build for any batch (unbacked)", "unbacked"),
+    "duck_shape": ("Tie equal sizes (duck shape)", "duck shape"),
+    "freeze_after_warmup": ("Freeze after warm-up: build no more", "freeze"),
 }
-_PARAMETERS = (_TITLE, *(f"{_TITLE} {name}" for *_, name in _TOGGLES.values()))
+_PARAMETERS = (_TITLE, *(f"{_TITLE} {name}" for _, name in _TOGGLES.values()))
 
 _extension = Extension(options.store_settings)
 
@@ -41,8 +41,8 @@ class ShapeCacheScript(scripts.Script):
             # The WebUI keeps a control's default under its label, so this one's has to be its own.
             controls = [gradio.Checkbox(False, label="Enable Shape Cache")]
             with gradio.Row():
-                for name, (label, note, _) in _TOGGLES.items():
-                    controls.append(gradio.Checkbox(getattr(Settings, name), label=label, info=note))
+                for name, (label, _) in _TOGGLES.items():
+                    controls.append(gradio.Checkbox(getattr(Settings, name), label=label, min_width=300))
             self._status = gradio.HTML(_html, elem_id=f"{prefix}_status")
             gradio.Button("Refresh the status", size="sm").click(_html, outputs=self._status, show_progress="hidden")
         readers = (functools.partial(_read_switch, name) for name in _PARAMETERS)

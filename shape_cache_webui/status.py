@@ -33,7 +33,7 @@ def runs_html(runs: Sequence[dict[str, Any]], background: Sequence[dict[str, Any
 
 def models_html(models: Sequence[dict[str, Any]], folder: object) -> str:
     parts = []
-    for model in models:
+    for model in (model for model in models if model["bytes"] or model["problems"]):
         buckets = [bucket for policy in model["policies"] for bucket in policy["buckets"]]
         name = ", ".join(model["labels"][-3:]) or model["architecture"] or model["model_hash"]
         count = count_words(len(buckets) + model["unlisted_buckets"], "bucket")

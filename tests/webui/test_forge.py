@@ -2,12 +2,13 @@
 
 import json
 import os
+import subprocess
 import urllib.error
 import warnings
 
 import pytest
 from playwright.sync_api import expect
-from support import relative_error
+from support import ROOT, relative_error
 from support.browser import chromium, find_chromium
 from support.buckets import ids_in
 from support.forge_server import ON, Forge, write_checkpoints
@@ -44,6 +45,17 @@ def served(job):
 
 def untouched(forge):
     return forge.request("/probe/state") == {"unets": 1, "patched": []}
+
+
+def test_forges_flux_has_two_buckets_for_plain_fp8_and_gguf_layers(install, store):
+    command = [install.python, ROOT / "tests" / "support" / "forge_flux.py", store]
+    runs = json.loads(subprocess.check_output(command, cwd=install.forge).splitlines()[-1])
+    assert [(run["built"], run["compiled_calls"], run["reasons"]) for run in runs] == [
+        (2, 4, []),
+        (0, 4, []),
+        (0, 4, []),
+    ]
+    assert max(run["error"] for run in runs) < 1e-4
 
 
 class TestFirstStart:
