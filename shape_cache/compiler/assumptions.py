@@ -52,6 +52,12 @@ class Assumptions:
         conditions = {repr(condition): condition for condition in self._conditions()}
         return Coverage(replace(self._shapes, values=values), unbacked, list(conditions.values()))
 
+    def update_asserts(self) -> None:
+        """Inductor writes an assert as it was made, perhaps with a size that has since turned out to be a constant."""
+        for items in self._env.deferred_runtime_asserts.values():
+            updated = [replace(item, expr=self._env.replace(item.expr)) for item in items]
+            items[:] = [item for item in updated if item.expr != True]  # noqa: E712 (a sympy value)
+
     def _traced_sizes(self) -> Iterator[tuple[str, Any]]:
         found: dict[str, Any] = {}
         for tracked in self._env.tracked_fakes:

@@ -197,6 +197,7 @@ class Trace:
         try:
             guards = Guards(graph)
             self.overwrites.defer(graph)
+            assumptions.update_asserts()
             program = inductor.build(graph, inputs, self._policy.mode, self._decompositions, unbacked=bool(unbacked))
             coverage = assumptions.coverage(unbacked)
             self._guards = guards if assumptions.complete else None

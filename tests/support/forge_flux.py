@@ -1,4 +1,4 @@
-"""Forge's Flux with small random weights, through the extension's engine. It runs in Forge's Python, and prints JSON."""
+"""Forge's Flux with small random weights, through the extension's engine. It runs in Forge's Python."""
 
 import json
 import sys
