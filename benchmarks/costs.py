@@ -31,7 +31,7 @@ def warm(server, node, **lists):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=60)
+    parser.add_argument("--pairs", type=int, default=100)
     pairs, comfyui = parser.parse_args().pairs, comfyui_or_exit()
     exact, sides = compile_node(dynamic=False, freeze_after_warmup=True), range(128, 256, 32)
     with tempfile.TemporaryDirectory() as name:

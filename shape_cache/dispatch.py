@@ -34,8 +34,9 @@ def dispatch(
         region = run.region(plan, call)
         if objection:
             raise Miss(objection)
+        run.recall_frozen_miss(region, call)
         call.check(run.settings.scope)
-        with run.remembering_misses(call):
+        with run.remembering_misses(region, call):
             result = run_live(run, region, call)
             return _run_cold(run, region, call) if result is REJECTED else result
     except Exception as error:

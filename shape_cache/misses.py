@@ -8,7 +8,6 @@ from typing import Any
 
 from .call import Call
 from .errors import Frozen, OverLimit, Queued
-from .extent import extent
 from .region import Region
 from .settings import Policy
 from .trie import Step, divergence_tree
@@ -50,9 +49,10 @@ class MissRecord:
     def draw_tree(self, region: Region, call: Call, steps: Sequence[Step] | None) -> None:
         """`steps` are those of the call's own graph. A frozen miss is not traced, and so has none."""
         graphs: list[tuple[Sequence[Step], dict[str, Any]]] = []
-        for header in (bucket.header for bucket in region.buckets):
+        for bucket in region.buckets:
+            header = bucket.header
             why_not = next(iter(header.coverage.differences(call.shapes)), None)
-            graphs.append((header.steps, {"bucket_id": header.id, "covers": extent(header)["covers"], "why": why_not}))
+            graphs.append((header.steps, {"bucket_id": header.id, "covers": bucket.covers, "why": why_not}))
         if graphs and steps is not None:
             graphs.append((steps, {"bucket_id": None, "covers": self.size, "why": None}))
         self.tree = divergence_tree(graphs) if graphs else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import Protocol
 from .bucket import Header, Key
 from .call import Call
 from .compiler import Binding, Program, Trace
+from .extent import extent
 from .trie import GraphTrie
 
 # Traces beyond one a bucket. A block whose guards fail on every call must not be traced for ever.
@@ -28,6 +30,11 @@ class Bucket:
     verified: set[bool] = field(default_factory=set)  # at batch 1 (True), above it (False)
     hits: int = 0
     saved_hits: int = 0  # those that are in the store's notes
+
+    @functools.cached_property
+    def covers(self) -> str:
+        """In words, which take a millisecond to find and are part of each miss."""
+        return str(extent(self.header)["covers"])
 
     def takes(self, call: Call) -> bool:
         """Whether its binding accepts a call that it covers."""

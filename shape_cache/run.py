@@ -15,7 +15,7 @@ from .bucket import Header, install_of
 from .call import Call
 from .digest import digest
 from .discovery import RegionPlan
-from .errors import Miss, MissError, NotWarm, OverLimit, Queued, summary
+from .errors import Frozen, Miss, MissError, NotWarm, OverLimit, Queued, summary
 from .meter import Meter
 from .misses import MissRecord
 from .model import ModelCache
@@ -52,6 +52,7 @@ class Run:
         self._lock = threading.RLock()
         self._listings: dict[str, Listing] = {}  # by the digest of the environment
         self._misses: dict[Hashable, tuple[type[Miss], str]] = {}
+        self._uncovered: dict[tuple[Region, Hashable], str] = {}
         self._miss_records: dict[Hashable, MissRecord] = {}
         self._waited_for: dict[str, int] = {}  # by the region's name: its place in the order of the waits
 
@@ -128,8 +129,13 @@ class Run:
                 listing.headers = [other for other in listing.headers if other.id != header.id]
             self.note(reason)
 
+    def recall_frozen_miss(self, region: Region, call: Call) -> None:
+        """Shapes that no bucket of a frozen model covers miss at once, in each block of the region."""
+        if self._uncovered and (reason := self._uncovered.get((region, call.signature))):
+            raise Frozen(reason)
+
     @contextlib.contextmanager
-    def remembering_misses(self, call: Call) -> Iterator[None]:
+    def remembering_misses(self, region: Region, call: Call) -> Iterator[None]:
         """A block that has missed with these shapes misses at once for the rest of the run."""
         key = (id(call.block), call.signature, self.favouring)
         if key in self._misses:
@@ -139,6 +145,8 @@ class Run:
             yield
         except Miss as miss:
             self._misses[key] = type(miss), str(miss)
+            if isinstance(miss, Frozen) and not region.covering(call):
+                self._uncovered[region, call.signature] = str(miss)
             raise
 
     @contextlib.contextmanager
