@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from . import __version__, warm_command
 from .commands import add_store_commands
 from .commands.console import chosen_store
+from .machine import OLDEST_TORCH, minor_version
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -47,7 +48,13 @@ def _demo(_: argparse.Namespace) -> int:
 def _doctor(arguments: argparse.Namespace) -> int:
     import torch
 
-    from . import doctor
+    try:
+        from . import doctor
+    except (AttributeError, ImportError):  # as under the torch that Forge installs
+        if minor_version(torch.__version__) >= OLDEST_TORCH:
+            raise
+        print(f"Shape Cache needs torch {OLDEST_TORCH[0]}.{OLDEST_TORCH[1]} or newer, and this is {torch.__version__}.")
+        return 1
 
     gpus = (kind for kind in ("cuda", "xpu", "mps") if getattr(torch, kind).is_available())
     device = torch.device(arguments.device or next(gpus, "cpu"))

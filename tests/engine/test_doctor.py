@@ -52,6 +52,13 @@ def test_the_store_is_checked_and_not_created(findings, store, tmp_path, monkeyp
     assert "has only 1 MiB free" in findings()["store"]
 
 
+def test_a_torch_that_cannot_even_import_the_engine_is_named():
+    old = "import torch; torch.__version__ = '2.3.1'; del torch.library.register_fake"
+    command = [sys.executable, "-c", f"{old}; from shape_cache.cli import main; raise SystemExit(main(['doctor']))"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "Shape Cache needs torch 2.9 or newer, and this is 2.3.1.\n")
+
+
 def test_in_a_clone_inside_comfyui_it_checks_comfyuis_store(tmp_path, monkeypatch):
     pack = tmp_path / "custom_nodes" / "shape-cache"
     shutil.copytree(ROOT / "shape_cache", pack / "shape_cache")
