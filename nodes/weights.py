@@ -14,11 +14,6 @@ from ..shape_cache import layers
 _STOCK = ops.disable_weight_init
 _PAGED_LORAS = ("weight_lowvram_function", "bias_lowvram_function")
 _CAST_FORWARD = "forward_comfy_cast_weights"
-_FUSED: dict[type, type[nn.Module]] = {
-    layers.GroupNorm: layers.FusedGroupNorm,
-    layers.LayerNorm: layers.FusedLayerNorm,
-    layers.RMSNorm: layers.FusedRMSNorm,
-}
 
 
 def stand_in(layer: nn.Module) -> type[nn.Module]:
@@ -31,8 +26,8 @@ def stand_in(layer: nn.Module) -> type[nn.Module]:
     if kind in (layers.LayerNorm, layers.RMSNorm) and layer.weight is None:
         plain: type[nn.Module] = getattr(nn, kind.__name__)
         return plain
-    if kind in _FUSED and getattr(cls, _CAST_FORWARD) is getattr(stock, _CAST_FORWARD):
-        return _FUSED[kind]
+    if kind in layers.FUSED and getattr(cls, _CAST_FORWARD) is getattr(stock, _CAST_FORWARD):
+        return layers.FUSED[kind]
     return kind
 
 

@@ -112,6 +112,7 @@ class FusedRMSNorm(RMSNorm):
         return functional.rms_norm(input, list(self.normalized_shape), weights[0], self.eps)
 
 
+FUSED: dict[type, type[nn.Module]] = {GroupNorm: FusedGroupNorm, LayerNorm: FusedLayerNorm, RMSNorm: FusedRMSNorm}
 UNFUSED: dict[type, type[nn.Module]] = {FusedLayerNorm: LayerNorm, FusedRMSNorm: RMSNorm}
 
 

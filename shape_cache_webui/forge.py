@@ -22,11 +22,6 @@ from shape_cache.workload import Workload
 # A UNet block reads its place only to look patches up, and one that would find a patch runs eagerly.
 _UNTRACED = (*GROUPS, "block", "block_index")
 _ALTERED_WEIGHT = ("forge_online_loras", "weight_function", "bias_function", "scale_weight", "add")
-_FUSED: dict[type, type[nn.Module]] = {
-    layers.GroupNorm: layers.FusedGroupNorm,
-    layers.LayerNorm: layers.FusedLayerNorm,
-    layers.RMSNorm: layers.FusedRMSNorm,
-}
 _LATENT_SCALE = 8
 
 
@@ -60,11 +55,11 @@ class ForgeHost(Host):
         if _is_attention(layer):
             return Attention
         kind = super().stand_in(layer)
-        if kind not in _FUSED or any(
+        if kind not in layers.FUSED or any(
             getattr(layer, name, None) not in (None, False, {}, []) for name in _ALTERED_WEIGHT
         ):
             return kind
-        return kind.__bases__[-1] if layer.weight is None else _FUSED[kind]
+        return kind.__bases__[-1] if layer.weight is None else layers.FUSED[kind]
 
     def weights(self, layer: Any, like: Tensor) -> Tensor:
         return torch.stack([weight.to(like) for weight in (layer.weight, layer.bias) if weight is not None])
