@@ -26,7 +26,6 @@ class Header:
     build_seconds: float
     backed_because: str | None = None  # why the batch is backed although the policy says unbacked
     built_for: Workload | None = None
-    fused_norms: bool = False  # whether the graph computes a host's layer and RMS norms, or calls them
     favourite: bool = False  # tuned for one size, and preferred to the others that cover it
     packages: Key = field(default_factory=dict)  # by name, a fingerprint of each that defines a custom op in the graph
 

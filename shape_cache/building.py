@@ -86,7 +86,7 @@ def _build_now(run: Run, region: Region, call: Call, known: list[Trace]) -> None
     made.trace.made_for = header.id
     if why:
         run.built_again(region, call, why, made.trace.steps)
-    region.add(Bucket(header, made.built.program, made.built.binding, opened=True, unsaved=True))
+    region.add(Bucket(header, made.built.program, [*filter(None, [made.trace.binding])], opened=True, unsaved=True))
     run.model.unusable.pop(header.id, None)
     run.made_live(region, header, built=True)
 
@@ -124,7 +124,6 @@ def _order(run: Run, region: Region, call: Call) -> Order:
     return Order(
         *(region.key, region.name, call.host, run.settings.policy, call.ambient, call.shapes),
         *(call.scratch(run.settings.scope), unbacked, obstacle, run.meter.workload),
-        fused_norms=call.twin.fused_norms,
         favourite=run.favouring,
     )
 

@@ -44,7 +44,6 @@ class Call:
         self.ambient = Ambient.now(self.device)
         self.host_state: dict[str, Any] = {}  # what the host keeps between this call's opaque operations
         self._may_fuse = host.manages_weights
-        self._unfused: Call | None = None
 
     @property
     def batch(self) -> int | None:
@@ -118,15 +117,6 @@ class Call:
             twin = Twin(self.block, self.forward, self.host, self.device, dtype, False)
         return twin
 
-    def as_traced(self, fused_norms: bool) -> Call:
-        """The same call, for a bucket that was built with or without fused norms."""
-        if fused_norms or not self.twin.fused_norms:
-            return self
-        if self._unfused is None:
-            self._unfused = Call(self.host, self.block, self.forward, self.args, self.kwargs)
-            self._unfused._may_fuse = False
-        return self._unfused
-
     def _like(self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Call:
         call = Call(self.host, block, forward, args, kwargs)
         call._may_fuse = self.twin.fused_norms
@@ -160,8 +150,9 @@ class Call:
         """The arguments for a trace. The tensors are new objects, so that marking them leaves no trace."""
         options = self.host.traced_options(self)
         args, kwargs, tensors = self._replace(lambda _, tensor: standard_alias(tensor), {}, options)
-        names = {("args", index): name for index, name in enumerate(self._names)}
-        return Frame(self.twin.module, args, kwargs, tensors, names | {("kwargs", name): name for name in kwargs})
+        names: dict[tuple[str, Any], str] = {("args", index): name for index, name in enumerate(self._names)}
+        names |= {("kwargs", name): name for name in kwargs}
+        return Frame(self.twin.module, args, kwargs, tensors, names, self.shapes.sizes)
 
     def _replace(
         self, replace: Callable[[str, Tensor], Tensor], sizes: dict[str, int], options: Any

@@ -33,12 +33,23 @@ def run_live(run: Run, region: Region, call: Call) -> Any:
             if bucket.header.favourite and not bucket.opened:
                 break  # it is worth a restore
             continue
-        traced = call.as_traced(bucket.header.fused_norms)
-        for way in (bucket.binding, *(trace for trace in region.traces if trace.digest == bucket.header.graph)):
-            result = _use(run, region, bucket, bucket.program, way, traced) if way else REJECTED
+        traces = [trace for trace in region.traces if trace.digest == bucket.header.graph]
+        for binding in (trace.binding for trace in traces):
+            if binding and binding not in bucket.bindings and binding.accepts(call.shared_frame):
+                _bind(run, bucket, binding)
+        ways: list[Way] = [*bucket.bindings, *traces]
+        for way in ways:
+            result = _use(run, region, bucket, bucket.program, way, call)
             if result is not REJECTED:
                 return result
     return REJECTED
+
+
+def _bind(run: Run, bucket: Bucket, binding: Binding) -> None:
+    """So that no later process has to trace. The others stay, for other workflows and for workers not yet updated."""
+    bucket.bindings = [binding, *bucket.bindings]
+    with run.meter.waiting():
+        run.model.add_binding(bucket.header, binding)
 
 
 def _use(run: Run, region: Region, bucket: Bucket, program: Program, way: Way, call: Call) -> Any:
@@ -163,7 +174,7 @@ def _retire(run: Run, region: Region, bucket: Bucket, difference: str) -> str:
             if run.is_first_trial(bucket):
                 run.warm_up_again()
         else:
-            region.retired = [*region.retired, (Bucket(bucket.header, binding=bucket.binding), reason)]
+            region.retired = [*region.retired, (Bucket(bucket.header, bindings=bucket.bindings), reason)]
             for trace in region.traces:
                 if trace.digest == bucket.header.graph:
                     trace.failure = reason
@@ -174,7 +185,7 @@ def _save(run: Run, region: Region, bucket: Bucket, program: Program) -> None:
     bucket.unsaved = False
     try:
         with run.meter.waiting(), run.doing("storing", region):
-            if problem := run.model.keep(bucket.header, blobs_of(program, bucket.binding)):
+            if problem := run.model.keep(bucket.header, blobs_of(program, next(iter(bucket.bindings), None))):
                 run.note(problem)
     except Exception as error:
         run.note(refused_by_store(bucket.header, error))

@@ -17,8 +17,6 @@ from .settings import Policy
 from .store import Blobs
 from .workload import Workload
 
-BINDING = "binding.json"
-
 
 @dataclass(frozen=True)
 class Order:
@@ -34,7 +32,6 @@ class Order:
     unbacked: list[str]  # the leaves to try with an unbacked batch
     backed_because: str | None
     workload: Workload | None
-    fused_norms: bool
     favourite: bool
 
     def backed(self, failure: str) -> Order:
@@ -53,7 +50,7 @@ class Made:
         order, trace = self.order, self.trace
         return Header(
             *(order.key, order.region_name, trace.digest, self.built.coverage, trace.steps, round(self.seconds, 2)),
-            *(order.backed_because, order.workload, order.fused_norms, order.favourite),
+            *(order.backed_because, order.workload, order.favourite),
             packages={name: fingerprint(name) for name in trace.packages},
         )
 
@@ -64,7 +61,7 @@ def policy_for(policy: Policy, favourite: bool) -> Policy:
 
 
 def blobs_of(program: Program, binding: Binding | None) -> Blobs:
-    return program.blobs() | ({BINDING: binding.dump()} if binding else {})
+    return binding.added_to(program.blobs()) if binding else program.blobs()
 
 
 def make(order: Order, frame: Callable[[], Frame], *, build: bool = True) -> Made:

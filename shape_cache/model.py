@@ -8,6 +8,7 @@ from typing import Any
 
 from .background.ledger import Ledger
 from .bucket import Header, Key, install_of
+from .compiler import Binding
 from .discovery import Plan, RegionPlan
 from .environment import Ambient
 from .errors import summary
@@ -17,7 +18,7 @@ from .packages import package_changes
 from .region import Bucket, Region
 from .settings import Policy, Settings
 from .speeds import Speeds
-from .store import FORMAT, Blobs, Listing, Store
+from .store import FORMAT, Blobs, Listing, Store, UnreadableBucket
 
 
 def refused_by_store(header: Header, error: Exception) -> str:
@@ -92,6 +93,13 @@ class ModelCache:
             return refused_by_store(header, error)
         self.save_notes(built=True)
         return None
+
+    def add_binding(self, header: Header, binding: Binding) -> None:
+        """Where the store cannot take it, the next process only has to trace again."""
+        with contextlib.suppress(OSError, UnreadableBucket):
+            blobs = self.read(header)
+            if (more := binding.added_to(blobs)) is not blobs:
+                self.store.write(header, more)
 
     def store_refused(self) -> None:
         """Tries again, since a disk that was full or a file that was locked may be so no longer."""

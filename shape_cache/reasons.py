@@ -52,6 +52,6 @@ def _changed_state(region: Region, call: Call) -> str | None:
         if trace.digest in graphs and (name := trace.objection(call.frame())):
             return f"{name} differs from what the bucket was built with"
     for bucket in region.covering(call):
-        if bucket.binding and (name := bucket.binding.objection(call.as_traced(bucket.header.fused_norms).frame())):
+        if bucket.bindings and (name := bucket.bindings[0].objection(call.frame())):
             return f"{name} differs from what the bucket was built with"
     return None

@@ -24,8 +24,8 @@ _FAILED_SHAPES = 3  # after a block has failed to trace at this many shapes, the
 class Bucket:
     header: Header
     program: Program | None = None  # None while it is only in the store
-    binding: Binding | None = None
-    opened: bool = False  # whether its file has been read for a binding
+    bindings: list[Binding] = field(default_factory=list)  # the latest first
+    opened: bool = False  # whether its file has been read for bindings
     unsaved: bool = False
     verified: set[bool] = field(default_factory=set)  # at batch 1 (True), above it (False)
     hits: int = 0
@@ -37,8 +37,8 @@ class Bucket:
         return str(extent(self.header)["covers"])
 
     def takes(self, call: Call) -> bool:
-        """Whether its binding accepts a call that it covers."""
-        return self.binding is not None and self.binding.accepts(call.as_traced(self.header.fused_norms).shared_frame)
+        """Whether one of its bindings accepts a call that it covers."""
+        return any(binding.accepts(call.shared_frame) for binding in self.bindings)
 
 
 class Case(Protocol):

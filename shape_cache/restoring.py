@@ -6,7 +6,7 @@ from .bucket import Header
 from .call import Call
 from .compiler import Binding, Program, Trace
 from .errors import Miss, summary
-from .making import BINDING, policy_for
+from .making import policy_for
 from .region import Bucket, Region
 from .run import Run
 from .store import UnreadableBucket
@@ -31,10 +31,9 @@ def _connect(run: Run, region: Region, call: Call, bucket: Bucket) -> bool:
     try:
         if not bucket.opened:
             blobs = run.model.read(bucket.header)
-            bucket.binding, bucket.opened = Binding.parse(blobs.get(BINDING)), True
-        frame = call.as_traced(bucket.header.fused_norms).shared_frame
+            bucket.bindings, bucket.opened = Binding.all_in(blobs), True
         traces = (trace for trace in region.traces if trace.digest == bucket.header.graph)
-        if not (bucket.takes(call) or any(trace.accepts(frame) for trace in traces)):
+        if not (bucket.takes(call) or any(trace.accepts(call.shared_frame) for trace in traces)):
             return False
         if bucket.program is None:
             with run.doing("restoring", region):
@@ -58,7 +57,7 @@ def _trace_like(run: Run, region: Region, call: Call, header: Header) -> None:
 
     At other sizes, some that are equal or 1 by chance could give another.
     """
-    example = call.as_traced(header.fused_norms).resized(header.coverage.example)
+    example = call.resized(header.coverage.example)
     frame = example.frame()
     earlier = [trace for trace in region.traces if trace.made_for == header.id]
     if any(trace.accepts(frame) for trace in earlier):

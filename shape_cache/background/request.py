@@ -12,7 +12,7 @@ from ..bucket import Header, install_of
 from ..compiler import Binding
 from ..environment import Ambient
 from ..errors import Miss, summary
-from ..making import BINDING, Order, make
+from ..making import Order, make
 from ..model import ModelCache
 from ..packages import package_changes
 from ..region import Region
@@ -60,7 +60,7 @@ class Request:
 
     def take(self, product: Product) -> bool:
         """Stores the bucket, unless it is not what this process would have traced."""
-        binding = Binding.parse(product.blobs.get(BINDING))
+        binding = next(iter(Binding.all_in(product.blobs)), None)
         if package_changes(product.header) or (binding and not self._fits(binding)):
             return False
         if product.header.id in self.missed:

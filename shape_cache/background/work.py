@@ -46,7 +46,7 @@ def produce(order: Order, sketch: Sketch) -> tuple[Made, Product | None]:
             with serving(None):
                 if made.trace.run(sketch.frame(), made.built.program) is REJECTED:
                     raise Miss("torch's guards reject the very call that was traced")
-            return made, Product(made.header(), blobs_of(made.built.program, made.built.binding))
+            return made, Product(made.header(), blobs_of(made.built.program, made.trace.binding))
         except Exception as error:
             if order.host.must_raise(error):
                 raise

@@ -1,7 +1,7 @@
 """What lets a bucket serve a call with no trace: Dynamo's guards as data, and the way into and out of its graph.
 
-A binding holds for calls that its bucket's coverage takes, which stands in for the guards on sizes. One that turns a
-call away proves nothing: a trace may still find the same graph.
+Its conditions and its bucket's coverage stand in for the guards on sizes. One that turns a call away proves nothing: a
+trace may still find the same graph, and then gives the bucket one more binding.
 """
 
 from __future__ import annotations
@@ -9,11 +9,14 @@ from __future__ import annotations
 import contextlib
 import json
 import operator
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from ..expressions import holds, sizes_in
+from ..store import Blobs
 from .checklist import ROOTS, STEPS, TESTS, Checklist, picker
 from .effects import Overwrites
 from .frame import REJECTED, Frame
@@ -21,6 +24,8 @@ from .graph import readable
 from .program import Program
 
 VERSION = 1  # another is ignored, and the bucket is restored by a trace
+KEPT = 16  # in a bucket's file, the latest
+_NAME = re.compile(r"binding(?:-(\d{1,9}))?\.json")
 
 
 class Binding:
@@ -35,12 +40,19 @@ class Binding:
         self.overwrites = Overwrites(dict(data["overwritten"]), dict(data["returned"]))
 
     @classmethod
-    def parse(cls, blob: bytes | None) -> Binding | None:
-        data = json.loads(blob or "{}")
-        return cls(data) if data.get("version") == VERSION else None
+    def all_in(cls, blobs: Blobs) -> list[Binding]:
+        """A stored bucket's, the latest first."""
+        found = (json.loads(blobs[name]) for _, name in _numbered(blobs))
+        return [cls(data) for data in found if data.get("version") == VERSION]
 
-    def dump(self) -> bytes:
-        return json.dumps(self._data).encode()
+    def added_to(self, blobs: Blobs) -> Blobs:
+        """A bucket's blobs with this as their latest binding."""
+        blob, others = json.dumps(self._data).encode(), _numbered(blobs)
+        if blob in blobs.values():
+            return blobs
+        dropped = {name for _, name in others[KEPT - 1 :]}
+        kept = {name: other for name, other in blobs.items() if name not in dropped}
+        return kept | {f"binding-{others[0][0] + 1}.json" if others else "binding.json": blob}
 
     def accepts(self, frame: Frame) -> bool:
         return self._checked(frame) is not None
@@ -71,10 +83,17 @@ class Binding:
     def _checked(self, frame: Frame) -> list[Any] | None:
         if torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack():
             return None  # such a mode changes what every operation means
+        for condition in self._data.get("conditions", ()):
+            if not (frame.sizes.keys() >= set(sizes_in(condition)) and holds(condition, frame.sizes)):
+                return None
         values = self._list.read([frame.block, frame.args, frame.kwargs])
         if values is None or len(set(map(id, self._tensors(values)))) != self._data["distinct tensors"]:
             return None
         return values if all(map(operator.is_, self._these(values), self._those(values))) else None
+
+
+def _numbered(blobs: Blobs) -> list[tuple[int, str]]:
+    return sorted(((int(found[1] or 0), name) for name in blobs if (found := _NAME.fullmatch(name))), reverse=True)
 
 
 def _result(form: Any, outputs: Sequence[Any], frame: Frame) -> Any:

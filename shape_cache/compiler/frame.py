@@ -17,6 +17,7 @@ class Frame:
     kwargs: dict[str, Any]
     tensors: dict[str, Tensor]  # by leaf name
     names: dict[tuple[str, Any], str]  # ("args", 0) or ("kwargs", "x") -> the argument's name
+    sizes: dict[str, int]  # as in `Shapes`
 
     def argument(self, name: str | None) -> Any:
         places = (place for place, other in self.names.items() if other == name)

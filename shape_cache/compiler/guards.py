@@ -19,6 +19,7 @@ from torch import Tensor, fx
 
 from ..coverage import Shapes
 from ..digest import nested_code
+from ..expressions import Expression
 from .binding import VERSION, Binding
 from .checklist import ROOTS, STEPS, TESTS
 from .effects import Overwrites
@@ -50,7 +51,9 @@ class _Fixed(Exception):
 class Guards:
     """Made inside Dynamo's backend, which is the last moment at which a trace's guards can be read."""
 
-    def __init__(self, graph: fx.GraphModule) -> None:
+    def __init__(self, graph: fx.GraphModule, conditions: list[Expression]) -> None:
+        """`conditions` are what this trace assumed of the sizes. Edited code may assume more for the same graph."""
+        self._conditions = conditions
         context = cast(Any, torch._guards.TracingContext.get())
         self._guards = [
             (guard.create_fn_name(), guard.originating_source, getattr(guard.create_fn, "keywords", {}))
@@ -87,6 +90,7 @@ class Guards:
         return Binding(
             {
                 "version": VERSION,
+                "conditions": self._conditions,
                 "steps": list(writer.steps),
                 "checks": [[*check, expected] for check, expected in writer.checks.items()],
                 "same": sorted(writer.same),

@@ -63,7 +63,6 @@ def _entry(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 class Built:
     program: Program
     coverage: Coverage
-    binding: Binding | None = None
 
 
 class Trace:
@@ -77,6 +76,7 @@ class Trace:
     ) -> None:
         self._policy, self._scratch, self._decompositions = policy, scratch, decompositions
         self._guards: Guards | None = None
+        self.binding: Binding | None = None
         # Dynamo keeps its cache on the code object and its helpers in the globals. With both its own,
         # a trace meets no recompile limit, shares nothing, and is freed whole.
         code = _entry.__code__.replace(co_name=f"region_{next(_serial)}")
@@ -118,8 +118,7 @@ class Trace:
         if isinstance(result, Miss):
             raise Miss(str(result))
         backend.overwrites = self.overwrites
-        if result:
-            result.binding = self._binding(frame, shapes, backend)
+        self.binding = self._binding(frame, shapes, backend)
         return result
 
     def run(self, frame: Frame, program: Program) -> Any:
@@ -153,10 +152,12 @@ class Trace:
     def _binding(self, frame: Frame, shapes: Shapes, backend: _Backend) -> Binding | None:
         """Only Dynamo's bytecode knows how the result is put together, so it is given marked outputs."""
         guards, self._guards = self._guards, None
+        if guards is None:
+            return None
         backend.marked = [torch.empty(0) for _ in range(backend.outputs)]
         try:
             form = result_form(self._call(self._lookup, frame, None), backend.marked, frame)
-            return guards.binding(frame, shapes, self._function, form, self.overwrites) if guards else None
+            return guards.binding(frame, shapes, self._function, form, self.overwrites)
         except Exception:
             log.debug("The bucket has no binding, so a restore will trace it", exc_info=True)
             return None
@@ -189,24 +190,25 @@ class Trace:
         assumptions = Assumptions(graph, frame, shapes)
         self.digest = graphs.graph_digest(graph, frame)
         self.steps = graphs.steps(graph)
+        traced = assumptions.coverage(unbacked)
+        self._guards = Guards(graph, traced.conditions) if assumptions.complete else None
         if not build:
             return None
-        if differences := assumptions.coverage(unbacked).differences(shapes):
+        if differences := traced.differences(shapes):
             raise Miss(f"its graph would not serve this very call ({differences[0]})")
         self.packages = packages_of(graph)
         try:
-            guards = Guards(graph)
             self.overwrites.defer(graph)
             assumptions.update_asserts()
             program = inductor.build(graph, inputs, self._policy.mode, self._decompositions, unbacked=bool(unbacked))
             coverage = assumptions.coverage(unbacked)
-            self._guards = guards if assumptions.complete else None
+            self._guards = self._guards if assumptions.complete else None
             return Built(program, coverage)
         except Exception as error:
             if isinstance(_cause(error), torch.OutOfMemoryError):  # while tuning; the next job may have room
                 raise
             log.debug("Building failed", exc_info=True)
-            self.failure = f"its build failed ({summary(_cause(error))})"
+            self.failure, self._guards = f"its build failed ({summary(_cause(error))})", None
             return None
 
 

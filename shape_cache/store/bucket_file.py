@@ -17,7 +17,7 @@ from .interface import Blobs, DamagedBucket, OtherFormat, UnreadableBucket
 
 FORMAT = 1
 LARGEST_BYTES = 256 * 10**6  # of a bucket that comes from elsewhere
-_ABOUT = ("built_for", "fused_norms", "favourite", "packages")
+_ABOUT = ("built_for", "favourite", "packages")
 
 
 class Content(NamedTuple):

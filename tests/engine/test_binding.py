@@ -6,11 +6,11 @@ import types
 
 import pytest
 import torch
-from support.toys import STATIC, Block, Compiled, Toy, toy_inputs
+from support.toys import NEVER_BUILD, STATIC, Block, Compiled, Toy, toy_inputs
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from shape_cache.making import BINDING
+from shape_cache.compiler import binding
 from shape_cache.store import LocalStore
 
 helpers = types.ModuleType("helpers")
@@ -119,14 +119,50 @@ def test_a_torch_function_mode_is_not_bypassed(frozen):
         assert toy(prompt=6).eager
 
 
-def test_a_bucket_of_the_first_release_has_no_binding_and_is_restored_by_a_trace(warm_store):
+def test_a_bucket_with_no_binding_is_restored_by_a_trace_which_gives_it_one(warm_store):
     store = LocalStore(warm_store)
     (header,) = store.list(*store.models()).headers
     blobs = store.read(header)
-    del blobs[BINDING]
+    del blobs["binding.json"]
     store.write(header, blobs)
-    job = Compiled(warm_store)()
-    assert (job.compiled, job.traces, job.builds) == (True, 1, 0)
+    jobs = [Compiled(warm_store)() for _ in range(2)]
+    assert [(job.compiled, job.traces, job.builds) for job in jobs] == [(True, 1, 0), (True, 0, 0)]
+
+
+def reworded(x, amount=2.0):
+    """Another docstring, and the same graph."""
+    return torch.tanh(x * amount)
+
+
+def test_an_edit_that_keeps_the_graph_costs_one_trace_in_all_and_the_old_code_none(frozen, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(helpers, "bend", reworded)
+        jobs = [frozen()(prompt=6) for _ in range(2)]
+    jobs.append(frozen()(prompt=6))
+    assert [(job.compiled, job.traces, job.builds) for job in jobs] == [(True, 1, 0), (True, 0, 0), (True, 0, 0)]
+
+
+def test_a_new_binding_keeps_the_edited_codes_own_conditions_on_sizes(warm_store, monkeypatch):
+    class Edited:
+        def mix(self, x, context):
+            mixed = self.down(torch.tanh(self.up(x + context.mean(1, keepdim=True))))
+            return -mixed if x.shape[1] > 20 else mixed
+
+    toys = [Compiled(warm_store, verify=False, **NEVER_BUILD) for _ in range(2)]  # their keys are of the old code
+    monkeypatch.setattr(Block, "mix", Edited.mix)
+    assert [(job.compiled, job.traces) for job in (toys[0](), toys[1](tokens=20))] == [(True, 1), (True, 0)]
+    assert toys[1](tokens=21).eager
+
+
+def test_a_bucket_keeps_its_latest_bindings(warm_store, monkeypatch):
+    def job(gain):
+        toy = Compiled(warm_store, **NEVER_BUILD)
+        for block in toy.both():
+            block.mix = types.MethodType(lambda self, x, context: Block.mix(self, x, context) if gain else x, block)
+        return toy()
+
+    monkeypatch.setattr(binding, "KEPT", 2)
+    assert [job(gain).traces for gain in (1, 2, 1, 3, 2, 1)] == [1, 1, 0, 1, 0, 1]
 
 
 def test_a_result_that_a_binding_cannot_put_together_is_restored_by_a_trace(store):

@@ -1,22 +1,24 @@
 """What users have stored opens in every later release. Never write `released/` again: only add to it.
 
-Each folder is a store as a release left it after one job of `Kept`, and each zip is an export.
+Each folder is a store as a release left it after one job of `Kept`, and each zip is an export. The store of ComfyUI's
+Wan, with managed layers and attention, has had two jobs and is pinned.
 """
 
 import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
-from support.buckets import answer, ids_in
+from support.buckets import RELEASED_WAN, answer, files_in, ids_in
 from support.kept import Kept
 from support.toys import NEVER_BUILD, Compiled
 
+from shape_cache.bucket import install_of
+from shape_cache.digest import digest
 from shape_cache.environment import Ambient
 from shape_cache.store import LocalStore
 
-RELEASED = sorted(Path(__file__).with_name("released").iterdir())
+RELEASED = sorted(set(RELEASED_WAN.parent.iterdir()) - {RELEASED_WAN})
 
 
 @pytest.fixture(params=RELEASED, ids=lambda path: path.name)
@@ -50,3 +52,16 @@ def test_it_serves_while_its_environment_matches(released):
         local.write(replace(header, key=header.key | here), blobs)
     job = Compiled(released, Kept(), **NEVER_BUILD)(3, 9)
     assert (job.builds, job.compiled, job.run["restored"]) == (0, True, 1)
+
+
+def test_a_comfyui_store_is_listed_verified_and_exported_with_its_pin_and_its_runs(store, tmp_path):
+    shutil.copytree(RELEASED_WAN, store)
+    (model,) = answer(store, "list")["models"]
+    (bucket,) = answer(store, "show", model["model_hash"])["buckets"]
+    assert (model["architecture"], bucket["pinned"], bucket["hits"]) == ("WanModel", True, 8)
+    assert bucket["covers"] == "any size and frame count, any batch"
+    assert answer(store, "verify") == {"intact": 1, "damaged": [], "newer": []}
+    assert LocalStore(store).read_runs(model["model_hash"], digest(install_of(bucket["key"]))) == 2
+    answer(store, "export", "--output", tmp_path / "export.zip")
+    assert answer(tmp_path / "other", "import", tmp_path / "export.zip")["imported"] == 1
+    assert files_in(tmp_path / "other") == files_in(RELEASED_WAN)

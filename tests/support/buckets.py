@@ -14,6 +14,9 @@ from shape_cache.machine import interpreter
 from shape_cache.store import LocalStore, bucket_file
 from shape_cache.trie import Step
 
+from . import ROOT
+
+RELEASED_WAN = ROOT / "tests" / "engine" / "released" / "format-1-comfyui-wan"
 MODEL, OTHER_MODEL = "a" * 16, "b" * 16
 SIGNING_KEY = "the signing key of these tests, 0123456789"
 
