@@ -1,7 +1,7 @@
 """Keeps ComfyUI's attention out of the graph.
 
 While a block is traced, `stand_in` is its `optimized_attention_override`. It writes down the call;
-when the graph runs, `call` makes it for real, with the job's own options and so its own override.
+when the graph runs, `caller` makes it for real, with the job's own options and so its own override.
 """
 
 from __future__ import annotations
@@ -15,7 +15,8 @@ import torch
 from comfy.ldm.modules import attention
 from torch import Tensor
 
-from ..shape_cache.compiler.opaque import autocast_dtype, opaque
+from ..shape_cache.compiler.opaque import ATTENTION, autocast_dtype, opaque
+from ..shape_cache.serving import Visit
 
 OVERRIDE = "optimized_attention_override"
 _POSITIONAL = ("q", "k", "v", "heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
@@ -41,27 +42,31 @@ def stand_in(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tens
     named = {**dict(zip(_POSITIONAL, args)), **kwargs}  # noqa: B905 (most calls give the first few)
     query = tensors[0]
     dtype = autocast_dtype(query) or query.dtype
-    return opaque("attention", f"'{_name_of(function)}',({written})", tensors, _result_shape(query, named), dtype)
+    return opaque(ATTENTION, f"'{_name_of(function)}',({written})", tensors, _result_shape(query, named), dtype)
 
 
-def call(target: str, tensors: list[Tensor], options: dict[str, Any]) -> Tensor:
-    if OVERRIDE in options:  # it may keep its tensors, and the graph reuses their buffers
-        return _call(target, [tensor.clone() for tensor in tensors], options).clone()
-    return _call(target, tensors, options)
-
-
-def _call(target: str, tensors: list[Tensor], options: dict[str, Any]) -> Tensor:
+def caller(target: str) -> Callable[[Visit, list[Tensor]], Tensor]:
+    """It takes the tensors out of their list, so that a backend can free each as soon as it is done with it."""
     name, written = _read(target)
-    arguments = {}
-    for key, kind, value in written:
-        if kind == "tensor":
-            value = tensors[value]
-        elif kind == "dtype":
-            value = getattr(torch, value.removeprefix("torch."))
-        arguments[key] = options if kind == "options" else value
-    args = [value for key, value in arguments.items() if isinstance(key, int)]
-    result: Tensor = getattr(attention, name)(*args, **{k: v for k, v in arguments.items() if isinstance(k, str)})
-    return result
+    values = {
+        key: getattr(torch, value.removeprefix("torch.")) if kind == "dtype" else value for key, kind, value in written
+    }
+    positional = [value for key, value in values.items() if isinstance(key, int)]
+    named = {key: value for key, value in values.items() if isinstance(key, str)}
+    given = [(key, value) for key, kind, value in written if kind != "value" and kind != "dtype"]
+    has_qkv = given[:3] == [(0, 0), (1, 1), (2, 2)]
+
+    def call(visit: Visit, tensors: list[Tensor]) -> Tensor:
+        function, args, kwargs, options = getattr(attention, name), positional.copy(), named.copy(), visit.options
+        for key, index in given:
+            (args if type(key) is int else kwargs)[key] = options if index is None else tensors[index]
+        tensors.clear()
+        if has_qkv and getattr(options.get(OVERRIDE, function), "container_function", None):
+            args[:3] = map(attention.AttentionTensorContainer, args[:3])
+        result: Tensor = function(*args, **kwargs)
+        return result
+
+    return call
 
 
 _read = functools.lru_cache(maxsize=256)(ast.literal_eval)

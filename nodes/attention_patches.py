@@ -17,6 +17,9 @@ from torch import Tensor
 
 from ..shape_cache.call import Call
 from ..shape_cache.patches import GROUPS
+from ..shape_cache.serving import Visit
+
+Attention = Callable[[Visit, list[Tensor]], Tensor]
 
 _REPLACED = ("attn1", "attn2")  # in the order of a UNet block's attention calls
 _OUTPUT = "attn1_output_patch"
@@ -36,22 +39,26 @@ def without(call: Call) -> dict[str, Any]:
     return options
 
 
-def attend(call: Call, tensors: list[Tensor], attention: Callable[[], Tensor]) -> Tensor:
-    """What the block makes of one attention call on `tensors`."""
-    if call.options.get("patches_replace") and _is_unet_block(call):
-        position = call.host_state["attention calls"] = call.host_state.get("attention calls", -1) + 1
-        if patch := _replacement(call.options, _REPLACED[position]):
-            replaced: Tensor = patch(*(tensor.clone() for tensor in tensors), _unet_options(call))
-            return replaced.clone()
-    result = attention()
-    if (patches := call.options.get("patches", {}).get(_OUTPUT)) and _is_flux_block(call):
-        options = call.options.copy()
-        if "txt" in call.tensors:
-            options["img_slice"] = [call.tensors["txt"].shape[1], result.shape[1]]
-        for patch in patches:
+def around(attention: Attention, call: Call) -> Attention:
+    """What the block makes of one attention call, under the kinds of patch that this call has."""
+
+    def replaced(visit: Visit, tensors: list[Tensor]) -> Tensor:
+        position = visit.state["attention calls"] = visit.state.get("attention calls", -1) + 1
+        patch = _replacement(visit.options, _REPLACED[position])
+        return patch(*tensors, _unet_options(visit)) if patch else attention(visit, tensors)
+
+    def patched(visit: Visit, tensors: list[Tensor]) -> Tensor:
+        result, options = attention(visit, tensors), visit.options.copy()
+        if type(visit.block) is flux.DoubleStreamBlock:
+            text = visit.kwargs["txt"] if "txt" in visit.kwargs else visit.args[1]
+            options["img_slice"] = [text.shape[1], result.shape[1]]
+        for patch in options["patches"][_OUTPUT]:
             result = patch(result, options)
-        return result.clone()
-    return result
+        return result
+
+    if call.options.get("patches_replace") and _is_unet_block(call):
+        return replaced
+    return patched if call.options.get("patches", {}).get(_OUTPUT) and _is_flux_block(call) else attention
 
 
 def _replacement(options: dict[str, Any], name: str) -> Any:
@@ -60,12 +67,12 @@ def _replacement(options: dict[str, Any], name: str) -> Any:
     return patches.get(exact, patches.get(place))
 
 
-def _unet_options(call: Call) -> Any:
+def _unet_options(visit: Visit) -> Any:
     """One dict for both of a block's patches: the first may leave something in it for the second."""
-    block: Any = call.block
-    options = {name: value for name, value in call.options.items() if name not in GROUPS}
+    block: Any = visit.block
+    options = {name: value for name, value in visit.options.items() if name not in GROUPS}
     options.update(n_heads=block.n_heads, dim_head=block.d_head, attn_precision=block.attn_precision)
-    return call.host_state.setdefault("extra options", options)
+    return visit.state.setdefault("extra options", options)
 
 
 def _is_unet_block(call: Call) -> bool:

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from comfy import cli_args, model_management, ops
 from comfy.ldm.modules import attention as comfy_attention
-from torch import Tensor, nn
+from torch import nn
 
 from ..shape_cache.call import Call
+from ..shape_cache.compiler import Operation, Site, Tuning
 from ..shape_cache.errors import Miss
 from ..shape_cache.host import Host
+from ..shape_cache.layers import FUSED, layer_kind
 from ..shape_cache.machine import package_version
-from ..shape_cache.patches import refuse
-from . import attention, attention_patches, patches, rope, weights
+from ..shape_cache.patches import names_in, refuse
+from ..shape_cache.run import Run
+from . import activations, attention, attention_patches, direct, patches, rope, weights
 from .worker_setup import take_flags
 
 
@@ -25,12 +28,12 @@ class ComfyHost(Host):
     manages_weights = True
     options_argument = "transformer_options"
 
-    def packages(self) -> dict[str, str]:
+    def ingredients(self) -> dict[str, str]:
         version = package_version("comfy-kitchen")
-        return {"comfy-kitchen": version} if version else {}
+        return super().ingredients() | ({"comfy-kitchen": version} if version else {})
 
-    def decompositions(self, device: torch.device) -> dict[Any, Any]:
-        return rope.decompositions() if device.type == "cpu" else {}
+    def tuning(self, device: torch.device) -> Tuning:
+        return Tuning(rope.decompositions() if device.type == "cpu" else {}, activations.keep_with_their_layers)
 
     def manages(self, layer: nn.Module) -> bool:
         return isinstance(layer, ops.CastWeightBiasOp)
@@ -41,8 +44,19 @@ class ComfyHost(Host):
     def disguise(self, stand_in: nn.Module, device: torch.device) -> None:
         weights.disguise(stand_in, device)
 
-    def weights(self, layer: nn.Module, like: Tensor) -> Tensor:
-        return weights.cast(layer, like)
+    is_patched = staticmethod(weights.is_patched)
+    code_of = staticmethod(weights.code_of)
+    weights = staticmethod(weights.of_norm)
+    options_state = staticmethod(names_in)
+
+    def state_of(self, part: nn.Module) -> Callable[[Any], Hashable] | None:
+        if isinstance(part, getattr(comfy_attention, "ComfyAttention", ())):
+            return _has_own_attention
+        return weights.norm_state if self.manages(part) and layer_kind(part) in FUSED else None
+
+    def layer(self, site: Site, layer: nn.Module, live: Operation, run: Run | None) -> Operation:
+        operation = direct.operation_for(site, layer, live) if run else live
+        return activations.before(operation, site) if site.kind in activations.KINDS else operation
 
     def unpatched_layer(self, layer: nn.Module) -> dict[str, Any]:
         return weights.unpatched(layer)
@@ -70,8 +84,8 @@ class ComfyHost(Host):
         options.pop(attention.OVERRIDE, None)
         return options
 
-    def call_opaque(self, call: Call, target: str, tensors: list[Tensor]) -> Tensor:
-        return attention_patches.attend(call, tensors, lambda: attention.call(target, tensors, call.options))
+    def attention(self, site: Site, call: Call) -> attention_patches.Attention:
+        return attention_patches.around(attention.caller(site.target), call)
 
     def unrecorded(self) -> contextlib.AbstractContextManager[Any]:
         """ComfyUI after 0.33 records a model call's allocations, and replays them in the next."""
@@ -92,4 +106,8 @@ class ComfyHost(Host):
 def _prefers_other_attention(block: nn.Module) -> bool:
     """In ComfyUI after 0.33. Any override, and so the stand-in, would silence that choice."""
     choice = getattr(comfy_attention, "ComfyAttention", None)
-    return choice is not None and any(isinstance(part, choice) and part.function for part in block.modules())
+    return choice is not None and any(isinstance(part, choice) and _has_own_attention(part) for part in block.modules())
+
+
+def _has_own_attention(choice: Any) -> bool:
+    return bool(choice.function)

@@ -35,4 +35,6 @@ class Models(Caches):
 
     def catalogue(self) -> Catalogue:
         devices = {model_management.get_torch_device(), torch.device("cpu")}
-        return Catalogue(self.store, self.all(), [Ambient.now(item).machine() | _HOST.packages() for item in devices])
+        return Catalogue(
+            self.store, self.all(), [Ambient.now(item).machine() | _HOST.ingredients() for item in devices]
+        )

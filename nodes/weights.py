@@ -6,37 +6,74 @@ import functools
 from typing import Any
 
 import torch
-from comfy import ops
+from comfy import model_management, ops
 from torch import Tensor, nn
 
-from ..shape_cache import layers
+from ..shape_cache import layers, stock
+from ..shape_cache.compiler import Site
+from ..shape_cache.compiler.modules import CALL_METHODS, is_class_method, unpatched_parameters
+from ..shape_cache.compiler.opaque import fetch_weights
 
-_STOCK = ops.disable_weight_init
+STOCK = ops.disable_weight_init
+CAST_FORWARD = "forward_comfy_cast_weights"
+_METHODS = (*CALL_METHODS, CAST_FORWARD)
 _PAGED_LORAS = ("weight_lowvram_function", "bias_lowvram_function")
-_CAST_FORWARD = "forward_comfy_cast_weights"
+# What dynamic VRAM keeps on a layer. It leads to the weights, and to the whole model's pinned memory.
+_PAGING = ("_v", "_v_weight", "_v_bias", "_v_signature", "_prefetch", "_pins", "_pin_state", *_PAGED_LORAS)
 
 
 def stand_in(layer: nn.Module) -> type[nn.Module]:
     kind, cls = layers.layer_kind(layer), type(layer)
     if kind in (layers.Linear, layers.StandIn):  # every quantised linear layer has a forward of its own
         return kind
-    stock = getattr(_STOCK, kind.__name__)
-    if cls.forward is not stock.forward:  # a causal convolution, say, whose result has another shape
+    if cls.forward is not getattr(STOCK, kind.__name__).forward:  # a causal convolution, say, with another shape
         return layers.StandIn
-    if kind in (layers.LayerNorm, layers.RMSNorm) and layer.weight is None:
+    if kind not in layers.FUSED or not _is_stock_norm(layer, kind.__name__):
+        return kind
+    if kind is not layers.GroupNorm and layer.weight is None:
         plain: type[nn.Module] = getattr(nn, kind.__name__)
         return plain
-    if kind in layers.FUSED and getattr(cls, _CAST_FORWARD) is getattr(stock, _CAST_FORWARD):
-        return layers.FUSED[kind]
-    return kind
+    return layers.FUSED[kind]
 
 
-def cast(layer: nn.Module, like: Tensor) -> Tensor:
-    weight, bias, stream = ops.cast_bias_weight(layer, like, offloadable=True)
-    try:
-        return torch.stack([weight] if bias is None else [weight, bias])
-    finally:
-        ops.uncast_bias_weight(layer, weight, bias, stream)
+def _is_stock_norm(layer: nn.Module, kind: str) -> bool:
+    known = getattr(STOCK, kind), getattr(nn, kind)
+    return stock.is_stock(ops, "run_every_op") and stock.has_stock_methods(type(layer), _METHODS, known)
+
+
+def code_of(layer: nn.Module) -> list[stock.Place]:
+    is_norm = layers.layer_kind(layer) in layers.FUSED
+    return [(ops, "run_every_op"), *stock.places(type(layer), _METHODS if is_norm else CALL_METHODS)]
+
+
+def is_patched(layer: nn.Module) -> bool:
+    state = layer.__dict__
+    return unpatched_parameters(layer) is None or (
+        CAST_FORWARD in state and not is_class_method(layer, CAST_FORWARD, state[CAST_FORWARD])
+    )
+
+
+def norm_state(layer: nn.Module) -> tuple[bool, bool] | None:
+    """All of the instance that its stand-in depends on."""
+    parameters = unpatched_parameters(layer)
+    if parameters is None or (CAST_FORWARD in layer.__dict__ and is_patched(layer)):
+        return None
+    return parameters.get("weight") is None, parameters.get("bias") is None
+
+
+def of_norm(layer: Any, site: Site) -> list[Tensor]:
+    if model_management.interrupt_processing:
+        ops.run_every_op()
+    if not (layer.comfy_cast_weights or layer.weight_function or layer.bias_function):
+        parameters = unpatched_parameters(layer) or {}
+        weight, bias = parameters.get("weight"), parameters.get("bias")
+        if weight is not None and (bias is not None or site.tensors == 1):
+            return [weight] if bias is None else [weight, bias]
+    like = torch.empty(0, dtype=site.dtype, device=site.device)
+    with ops.CastBiasWeightContext(layer, like, offloadable=True) as pair:
+        # What was paged in, or sent through a stream's buffer, may be gone when the context ends.
+        is_lent = "_v" in layer.__dict__ or layer.weight.device != site.device
+        return [weight.clone() if is_lent else weight for weight in pair if weight is not None]
 
 
 def disguise(stand_in: Any, device: torch.device) -> None:
@@ -45,9 +82,10 @@ def disguise(stand_in: Any, device: torch.device) -> None:
     That function moves the weight, casts it, and hands it to the layer's weight functions. Here it moves and casts
     an empty tensor, and the only weight function is the one that fetches the live weight.
     """
+    state = vars(stand_in)
+    for name in _PAGING:
+        state.pop(name, None)
     if isinstance(stand_in, (layers.RMSNorm, layers.LayerNorm)) and stand_in.elementwise_affine:
-        state = vars(stand_in)
-        state.pop("_v", None)  # dynamic VRAM's handle, which would lead the trace into the paging code
         state.update(_placeholders(stand_in.live_path, stand_in.normalized_shape, stand_in.bias is not None, device))
 
 
@@ -56,7 +94,7 @@ def _placeholders(path: str, shape: tuple[int, ...], has_bias: bool, device: tor
     names = ["weight", "bias"][: 1 + has_bias]
     state: dict[str, Any] = {}
     for row, name in enumerate(names):
-        state[name] = placeholder = _Placeholder(path, [len(names), *shape], row, device)
+        state[name] = placeholder = _Placeholder(path, len(names), shape, row, device)
         state[f"{name}_function"] = [placeholder]
     return {"bias_function": [], **state}
 
@@ -64,8 +102,8 @@ def _placeholders(path: str, shape: tuple[int, ...], has_bias: bool, device: tor
 class _Placeholder:
     """Both the weight and its function. It is no tensor, so code that reads a weight itself fails to trace."""
 
-    def __init__(self, path: str, stack: list[int], row: int, device: torch.device) -> None:
-        self.path, self.stack, self.row, self.device = path, stack, row, device
+    def __init__(self, path: str, count: int, shape: tuple[int, ...], row: int, device: torch.device) -> None:
+        self.path, self.count, self.sizes, self.row, self.device = path, count, shape, row, device
 
     def to(self, *, dtype: None, copy: bool) -> Tensor:
         if dtype is not None or not copy:
@@ -73,7 +111,7 @@ class _Placeholder:
         return torch.empty(0, device=self.device)
 
     def __call__(self, like: Tensor) -> Tensor:
-        return layers.fetch_weights(self.path, self.stack, like)[self.row]
+        return fetch_weights(self.path, self.count, self.sizes, like)[self.row]
 
 
 def unpatched(layer: Any) -> dict[str, Any]:

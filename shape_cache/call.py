@@ -12,16 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from .compiler import Frame
-from .compiler.modules import has_hooks
+from .compiler.modules import has_global_hooks, has_hooks
 from .coverage import Shapes
 from .environment import Ambient
 from .errors import Miss
 from .host import Host
 from .layout import is_too_broadcast, standard_alias
-from .leaves import leaves, map_leaves
+from .leaves import VALUES, leaves, map_leaves
 from .twin import Twin, unpatched_copy
-
-_VALUES = (type(None), bool, int, float, str, torch.dtype)
 
 
 class Call:
@@ -29,12 +27,12 @@ class Call:
         self, host: Host, block: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         declared, defaults = _parameters(type(block).forward)
-        kwargs = host.keywords(kwargs)
+        self.given_kwargs, kwargs = kwargs, host.keywords(kwargs)
         if (name := host.options_argument) in defaults and name not in (*declared[: len(args)], *kwargs):
             kwargs = {**kwargs, name: defaults[name]}  # as ControlNets leave them out; the graph needs its own
         self.host, self.block, self.forward, self.args, self.kwargs = host, block, forward, args, kwargs
-        self._names = [declared[index] if index < len(declared) else f"argument {index}" for index in range(len(args))]
-        given = {**dict(zip(self._names, args, strict=True)), **kwargs}
+        self.names = [declared[index] if index < len(declared) else f"argument {index}" for index in range(len(args))]
+        given = {**dict(zip(self.names, args, strict=True)), **kwargs}
         self.options = given.pop(host.options_argument or "", None)
         # In the order of the signature, however they were passed: the first tensor holds the batch.
         ordered = {**{name: given[name] for name in declared if name in given}, **given}
@@ -42,7 +40,6 @@ class Call:
         self.tensors = {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, Tensor)}
         self.device = next((tensor.device for tensor in self.tensors.values()), torch.device("cpu"))
         self.ambient = Ambient.now(self.device)
-        self.host_state: dict[str, Any] = {}  # what the host keeps between this call's opaque operations
         self._may_fuse = host.manages_weights
 
     @property
@@ -60,6 +57,8 @@ class Call:
     def check(self, scope: str) -> None:
         """Raises Miss for a call that no bucket may serve."""
         self.host.check(self, scope)
+        if has_global_hooks():
+            raise Miss("a patch runs inside it (a hook on all modules)")
         if not self.tensors:
             raise Miss("it was called without a tensor")
         for name, tensor in self.tensors.items():
@@ -76,7 +75,7 @@ class Call:
         return self.ambient, *(
             (name, leaf.shape, leaf.dtype, leaf.device) if isinstance(leaf, Tensor) else (name, repr(leaf))
             for name, leaf in self.leaves.items()
-            if isinstance(leaf, (Tensor, *_VALUES))
+            if isinstance(leaf, (Tensor, *VALUES))
         )
 
     @cached_property
@@ -87,7 +86,7 @@ class Call:
                 name: f"a {tensor.ndim}-d {str(tensor.dtype).removeprefix('torch.')} tensor on {tensor.device}"
                 for name, tensor in self.tensors.items()
             },
-            values={name: repr(leaf) for name, leaf in self.leaves.items() if isinstance(leaf, _VALUES)},
+            values={name: repr(leaf) for name, leaf in self.leaves.items() if isinstance(leaf, VALUES)},
             sizes={**sizes, **{name: leaf for name, leaf in self.leaves.items() if type(leaf) is int}},
         )
 
@@ -150,7 +149,7 @@ class Call:
         """The arguments for a trace. The tensors are new objects, so that marking them leaves no trace."""
         options = self.host.traced_options(self)
         args, kwargs, tensors = self._replace(lambda _, tensor: standard_alias(tensor), {}, options)
-        names: dict[tuple[str, Any], str] = {("args", index): name for index, name in enumerate(self._names)}
+        names: dict[tuple[str, Any], str] = {("args", index): name for index, name in enumerate(self.names)}
         names |= {("kwargs", name): name for name in kwargs}
         return Frame(self.twin.module, args, kwargs, tensors, names, self.shapes.sizes)
 
@@ -168,7 +167,7 @@ class Call:
         def argument(name: str, value: Any) -> Any:
             return options if name == self.host.options_argument else map_leaves(value, name, leaf)
 
-        args = tuple(map(argument, self._names, self.args))
+        args = tuple(map(argument, self.names, self.args))
         kwargs = {name: argument(name, value) for name, value in self.kwargs.items()}
         return args, kwargs, {name: made[id(tensor)] for name, tensor in self.tensors.items()}
 

@@ -1,4 +1,4 @@
-"""The decision for each call of a block: a live bucket, a stored one, a build, or eager."""
+"""The decision for each call of a block: an open lane, a live bucket, a stored one, a build, or eager."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from .compiler import REJECTED
 from .discovery import RegionPlan
 from .errors import Miss, Unrepeatable
 from .execution import run_live
+from .lanes import take_lane
 from .region import Region
 from .restoring import restore
 from .run import Run
@@ -30,6 +31,9 @@ def dispatch(
     """`objection` is the adapter's reason to run this block eagerly, if it has one."""
     region = call = None
     try:
+        lanes = None if objection else run.lanes.get(plan.id)
+        if lanes and (result := take_lane(run, lanes, block, forward, args, kwargs)) is not REJECTED:
+            return result
         call = Call(run.model.host, block, forward, args, kwargs)
         region = run.region(plan, call)
         if objection:
@@ -54,7 +58,7 @@ def dispatch(
 def _run_cold(run: Run, region: Region, call: Call) -> Any:
     if call.is_captured:
         raise Miss("the host was capturing a CUDA graph, and no bucket was live")
-    with run.meter.waiting(), region.lock, call.host.unrecorded():
+    with run.meter.waiting(), region.lock, run.unrecorded():
         region.refresh(run.listing(region).headers)
         if not restore(run, region, call):
             build(run, region, call)  # a Miss when frozen, at `max_graphs`, or left to the background

@@ -1,27 +1,26 @@
-"""Runs a call through a live bucket. On its first use the bucket is verified and then stored."""
+"""The long way through a live bucket. On its first use the bucket is verified and then stored."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import logging
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .call import Call
-from .compiler import REJECTED, Binding, Frame, Program, Trace, raised_outside_graph, serving
-from .errors import Miss, Unrepeatable, summary
+from .compiler import REJECTED, Binding, Operation, Program, Trace
+from .errors import Miss
+from .failures import explained, failed, retire
+from .lanes import open_lane
+from .layout import overlap
 from .leaves import map_leaves
 from .making import blobs_of
 from .model import refused_by_store
 from .region import Bucket, Region
 from .run import Run
-from .serving import serve
+from .serving import operations_for, owners_for
+from .stash import Stash
 from .verification import Unverified, mismatch
-
-log = logging.getLogger("shape_cache")
 
 Way = Binding | Trace  # from a call to a bucket's graph
 
@@ -53,34 +52,34 @@ def _bind(run: Run, bucket: Bucket, binding: Binding) -> None:
 
 
 def _use(run: Run, region: Region, bucket: Bucket, program: Program, way: Way, call: Call) -> Any:
-    frame = call.shared_frame
     if bucket in run.failed_buckets:
         raise Miss(run.failed_buckets[bucket])
-    started = False
+    if not way.accepts(call.shared_frame):
+        return REJECTED
+    overwritten = {name: call.tensors[name] for name in way.overwrites.inputs.values()}
+    for name, tensor in overwritten.items():
+        if shared := [other for other, its in call.tensors.items() if its is not tensor and overlap(tensor, its)]:
+            raise Miss(f"it overwrites {name}, which shares memory with {shared[0]}")
+    # An unbacked graph was traced as if the batch were not 1, so batch 1 gets a check of its own.
+    if run.settings.verify and (call.batch == 1) not in bucket.verified and bucket not in run.unverified_buckets:
+        _verify(run, region, bucket, program, way, call)
+    # Even the last kernels can fail at sizes that they have never met.
+    is_new = call.signature not in bucket.proven and not call.is_captured
+    stash = Stash(overwritten) if is_new else None
+    operations = operations_for(program.sites, call, run)
     try:
-        # An unbacked graph was traced as if the batch were not 1, so batch 1 gets a check of its own.
-        if run.settings.verify and (call.batch == 1) not in bucket.verified and bucket not in run.unverified_buckets:
-            if not way.accepts(frame):
-                return REJECTED
-            _verify(run, region, bucket, program, way, call)
-        started = True
         # Triton kernels are tuned at their first launch.
-        with call.host.unrecorded() if bucket.unsaved and not bucket.verified else contextlib.nullcontext():
-            result = _execute(program, way, call, frame)
+        with run.unrecorded() if bucket.unsaved and not bucket.verified else contextlib.nullcontext():
+            result = _execute(program, operations, way, call)
     except Exception as error:
-        if call.host.must_raise(error):
-            raise
-        reason = str(error) if isinstance(error, Miss) else _set_aside(run, region, bucket, error)
-        if started and not all(map(call.host.can_repeat, call.twin.layers.values())):
-            raise Unrepeatable(
-                f"Shape Cache stopped the job in {region.name}: {reason}. Running the block again would apply a LoRA "
-                "twice. Bypass the Compile node for this workflow."
-            ) from error
-        raise Miss(reason) from None
-    if result is REJECTED:
-        return result
+        if stash:
+            stash.put_back()
+        raise failed(run, region, bucket, call, error, can_undo=is_new or not overwritten) from None
+    bucket.prove(call)
     if bucket.unsaved:
         _save(run, region, bucket, program)
+    if isinstance(way, Binding) and not (run.warming or torch.is_grad_enabled() or call.is_captured):
+        open_lane(run, region, bucket, way, call, operations)
     bucket.hits += 1
     run.meter.count(compiled=True)
     return result
@@ -88,15 +87,16 @@ def _use(run: Run, region: Region, bucket: Bucket, program: Program, way: Way, c
 
 def _verify(run: Run, region: Region, bucket: Bucket, program: Program, way: Way, call: Call) -> None:
     def compiled(copy: Call) -> Any:
-        result = _execute(program, way, copy, copy.frame())
-        if result is REJECTED:
+        if not (way.accepts(copy.shared_frame) and bucket.header.coverage.covers(copy.shapes)):
             raise Unverified("torch's guards reject a copy of the call")
+        result = _execute(program, operations_for(program.sites, copy, None), way, copy)
+        bucket.prove(copy)
         return result
 
     if call.is_captured:
         return
     try:
-        with run.meter.waiting(), run.doing("verifying", region), call.host.unrecorded():
+        with run.meter.waiting(), run.doing("verifying", region), run.unrecorded():
             difference = mismatch(call, compiled, way.overwrites.inputs.values())
             if difference and call.host.manages_weights:
                 # A quantised layer computes with a LoRA in full precision when it is paged in, and rounded after that.
@@ -105,80 +105,25 @@ def _verify(run: Run, region: Region, bucket: Bucket, program: Program, way: Way
         run.unverified_buckets.add(bucket)
         run.note(f"The bucket of {region.name} ran unverified: {cause}. The next job tries again.")
         return
+    except Exception as error:
+        raise Miss(explained(run, region, bucket, call, error)) from None
     if difference:
-        raise Miss(_retire(run, region, bucket, difference))
+        raise Miss(retire(run, region, bucket, difference))
     bucket.verified.add(call.batch == 1)
 
 
-def _execute(program: Program, way: Way, call: Call, frame: Frame) -> Any:
-    overwritten = way.overwrites.inputs.values()
-    for name in overwritten:
-        if other := _sharing_memory(call, name):
-            if not way.accepts(frame):
-                return REJECTED
-            raise Miss(f"it overwrites {name}, which shares memory with {other}")
-    with serving(functools.partial(serve, call)):
-        result = way.run(frame, program)
+def _execute(program: Program, operations: list[Operation], way: Way, call: Call) -> Any:
+    frame, owners = call.shared_frame, owners_for(program.sites, call)
+    result = way.run(frame, lambda inputs: program(inputs, operations, owners))
     if result is REJECTED:
-        return result
-    for name in overwritten:
+        raise Miss("torch's guards reject a call that they had accepted")
+    for name in way.overwrites.inputs.values():
         if frame.tensors[name].data_ptr() != call.tensors[name].data_ptr():  # the frame had a copy
             call.tensors[name].copy_(frame.tensors[name])
         elif not call.tensors[name].is_inference():
             torch.autograd.graph.increment_version(call.tensors[name])
     originals = {id(frame.tensors[name]): tensor for name, tensor in call.tensors.items()}
     return map_leaves(result, "", lambda _, leaf: originals.get(id(leaf), leaf))
-
-
-def _sharing_memory(call: Call, name: str) -> str | None:
-    tensor = call.tensors.get(name)
-    if tensor is None:  # the trace is of a call with other arguments
-        return None
-    start, end = _extent(tensor)
-    for other_name, other in call.tensors.items():
-        if other is not tensor and other.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr():
-            other_start, other_end = _extent(other)
-            if other_start < end and start < other_end:
-                return other_name
-    return None
-
-
-def _extent(tensor: Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
-
-
-def _set_aside(run: Run, region: Region, bucket: Bucket, error: Exception) -> str:
-    """For this run only, since the cause may be the job's. A bucket that has never run may blame its unbacked batch."""
-    reason = run.failed_buckets[bucket] = f"its bucket failed when it ran ({summary(error)})"
-    if bucket.header.coverage.unbacked and not raised_outside_graph(error):
-        if run.is_first_trial(bucket):
-            _retire(run, region, bucket, reason)
-        elif bucket.unsaved:
-            with region.lock:
-                region.backed_because = f"with an unbacked one {reason}"
-                region.drop(bucket)
-    return reason
-
-
-def _retire(run: Run, region: Region, bucket: Bucket, difference: str) -> str:
-    reason = f"its bucket was retired, because {difference}"
-    log.warning(
-        "Shape Cache retired a bucket of %s, because %s. The job keeps eager's result.", region.name, difference
-    )
-    with region.lock:
-        region.drop(bucket)
-        run.model.retire(bucket.header, f"A stored bucket of {region.name} was retired, because {difference}.")
-        if bucket.header.coverage.unbacked:  # worth one more build
-            region.backed_because = f"with an unbacked one {difference}"
-            if run.is_first_trial(bucket):
-                run.warm_up_again()
-        else:
-            region.retired = [*region.retired, (Bucket(bucket.header, bindings=bucket.bindings), reason)]
-            for trace in region.traces:
-                if trace.digest == bucket.header.graph:
-                    trace.failure = reason
-    return reason
 
 
 def _save(run: Run, region: Region, bucket: Bucket, program: Program) -> None:

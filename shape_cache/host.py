@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
+from .compiler import Operation, Site, Tuning
+from .compiler.modules import unpatched_parameters
 from .layers import layer_kind
+from .stock import Place
 from .workload import Workload
 
 if TYPE_CHECKING:
     from .call import Call
+    from .run import Run
+    from .serving import Visit
+
+# Of the graphs that call out to a host. It goes up when the same trace is built into something else, so that each model
+# warms up afresh.
+_GRAPH_FORM = "2"
 
 
 class Host:
@@ -28,13 +37,12 @@ class Host:
         """By path, what to compile in a model for which discovery would choose badly."""
         return None
 
-    def packages(self) -> dict[str, str]:
-        """Key ingredients for the host's custom-op packages."""
-        return {}
+    def ingredients(self) -> dict[str, str]:
+        """What the host adds to a bucket's key."""
+        return {"Shape Cache's graph form": _GRAPH_FORM} if self.manages_weights else {}
 
-    def decompositions(self, device: torch.device) -> dict[Any, Any]:
-        """By custom op: a function of torch operations that a build may put in its place, in order to fuse it."""
-        return {}
+    def tuning(self, device: torch.device) -> Tuning:
+        return Tuning()
 
     # Layers
 
@@ -53,8 +61,24 @@ class Host:
     def disguise(self, stand_in: nn.Module, device: torch.device) -> None:
         """Lets the host's own functions, which would read a layer's weights, be traced on its stand-in."""
 
-    def weights(self, layer: nn.Module, like: Tensor) -> Tensor:
-        """A managed norm's weight, and its bias if it has one, patched, cast and stacked in a new tensor."""
+    def is_patched(self, layer: nn.Module) -> bool:
+        """Whether a hook, or a method on the instance, runs when a managed layer is called."""
+        return unpatched_parameters(layer) is None
+
+    def code_of(self, layer: nn.Module) -> list[Place]:
+        """The functions on which `stand_in` and `layer` rely. A shortcut holds only while they stay the same."""
+        return []
+
+    def state_of(self, part: nn.Module) -> Callable[[Any], Hashable] | None:
+        """A function that reads whatever else of this part of a block decides `check` or `stand_in`."""
+        return None
+
+    def layer(self, site: Site, layer: nn.Module, live: Operation, run: Run | None) -> Operation:
+        """The operation for layers of this one's class. `live` calls the layer, which is always right."""
+        return live
+
+    def weights(self, layer: nn.Module, site: Site) -> list[Tensor]:
+        """A managed norm's weight, and its bias if it has one, patched. They must last until the block has run."""
         raise LookupError("this host manages no weights")
 
     def unpatched_layer(self, layer: nn.Module) -> dict[str, Any]:
@@ -76,22 +100,23 @@ class Host:
         return kwargs
 
     def check(self, call: Call, scope: str) -> None:
-        """Called before each region call. Raises Miss to run it eagerly, or the host's cancel."""
+        """Raises Miss to run a call eagerly, or the host's cancel. A call that takes a shortcut is not asked about."""
+
+    def options_state(self, options: Any) -> Hashable:
+        """Equal for options that `check`, `traced_options` and `attention` treat alike."""
+        return None
 
     def traced_options(self, call: Call) -> Any:
         """The options as the graph sees them."""
         return call.options
 
     def unpatched_options(self, call: Call) -> Any:
-        """The options without the patches that `call_opaque` would reach."""
+        """The options without the patches that `attention` would reach."""
         return call.options
 
-    def call_opaque(self, call: Call, target: str, tensors: list[Tensor]) -> Tensor:
-        """Runs an operation that `traced_options` kept out of the graph.
-
-        The graph reuses the buffers of `tensors` and of the result, so a patch must get copies.
-        """
-        raise LookupError(f"this host has no operation {target}")
+    def attention(self, site: Site, call: Call) -> Callable[[Visit, list[Tensor]], Tensor]:
+        """What runs an attention call that the graph leaves out. No kernel overwrites its tensors or its result."""
+        raise LookupError(f"this host has no attention {site.target}")
 
     # The process
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
+
+from .compiler.modules import is_class_method
 
 Route = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
@@ -24,11 +24,13 @@ class Interceptor:
     __slots__ = ("__dict__", "__weakref__", "_forward", "_module", "_route", "_was_on_instance")
 
     def __init__(self, module: nn.Module, route: Route) -> None:
-        places = _places(module)
-        state, name = next((place for place in places if _is_unhooked(module, place[0].get(place[1]))), places[0])
+        state, name = module.__dict__, "forward"
         self._was_on_instance = name in state
-        self._module, self._forward = module, state.get(name, module.forward)
-        functools.update_wrapper(self, self._forward, updated=())
+        if self._was_on_instance:
+            unhooked = (place for place in _places(module) if _is_unhooked(module, place[0].get(place[1])))
+            state, name = next(unhooked, (state, name))
+        self._module = module
+        self._forward = self.__wrapped__ = state[name] if self._was_on_instance else module.forward
         self._route: Route | None = route
         state[name] = self
 
@@ -37,11 +39,20 @@ class Interceptor:
             return self._forward(*args, **kwargs)
         return self._route(self._module, self._forward, args, kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        """As `functools.wraps` would have it, which takes too long for something that is made at each step."""
+        if name in ("__name__", "__qualname__", "__annotations__"):
+            return getattr(self._forward, name)
+        raise AttributeError(name)
+
     def remove(self) -> None:
         """Where unknown code has wrapped this since, it stays in that chain and only passes calls on."""
         self._route = None
-        if vars(self._module).get("forward") is self and not self._was_on_instance:
-            del vars(self._module)["forward"]
+        own = self._module.__dict__
+        if own.get("forward") is self and not self._was_on_instance:
+            del own["forward"]
+            if "_diffusers_hook" not in own and "_old_forward" not in own:
+                return
         for state, name in _places(self._module):
             if state.get(name) is self:
                 state[name] = self._forward
@@ -49,13 +60,6 @@ class Interceptor:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the module gets the previous forward, and so is not compiled."""
         return next, (iter([self._forward]),)
-
-
-def is_class_method(module: nn.Module, name: str, method: Any) -> bool:
-    # A patch that has been undone often leaves the original bound method on the instance.
-    return (
-        isinstance(method, MethodType) and method.__self__ is module and method.__func__ is getattr(type(module), name)
-    )
 
 
 def _places(module: nn.Module) -> list[tuple[dict[str, Any], str]]:

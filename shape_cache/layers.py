@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .compiler.opaque import autocast_dtype, opaque
+from .compiler.opaque import autocast_dtype, fetch_weights, opaque
 
 
 class HiddenWeight:
@@ -83,7 +83,7 @@ class FusedGroupNorm(GroupNorm):
     def forward(self, input: Tensor) -> Tensor:
         if not self.affine:
             return functional.group_norm(input, self.num_groups, eps=self.eps)
-        weight, bias = fetch_weights(self.live_path, [2, self.num_channels], input.new_empty(0))
+        weight, bias = fetch_weights(self.live_path, 2, [self.num_channels], input)
         return functional.group_norm(input, self.num_groups, weight, bias, self.eps)
 
 
@@ -96,7 +96,7 @@ class FusedLayerNorm(LayerNorm):
         if autocast_dtype(input) is not None:
             return super().forward(input)
         has_bias = self.bias is not None
-        weights = fetch_weights(self.live_path, [1 + has_bias, *self.normalized_shape], input.new_empty(0))
+        weights = fetch_weights(self.live_path, 1 + has_bias, self.normalized_shape, input)
         return functional.layer_norm(
             input, self.normalized_shape, weights[0], weights[1] if has_bias else None, self.eps
         )
@@ -108,17 +108,12 @@ class FusedRMSNorm(RMSNorm):
     def forward(self, input: Tensor) -> Tensor:
         if autocast_dtype(input) is not None:
             return super().forward(input)
-        weights = fetch_weights(self.live_path, [1, *self.normalized_shape], input.new_empty(0))
+        weights = fetch_weights(self.live_path, 1, self.normalized_shape, input)
         return functional.rms_norm(input, list(self.normalized_shape), weights[0], self.eps)
 
 
 FUSED: dict[type, type[nn.Module]] = {GroupNorm: FusedGroupNorm, LayerNorm: FusedLayerNorm, RMSNorm: FusedRMSNorm}
 UNFUSED: dict[type, type[nn.Module]] = {FusedLayerNorm: LayerNorm, FusedRMSNorm: RMSNorm}
-
-
-def fetch_weights(path: str, shape: list[int], like: Tensor) -> Tensor:
-    """In traced code: what `Host.weights` gives for the live layer when the graph runs."""
-    return opaque("weights", path, [like], shape, like.dtype)
 
 
 class _Conv(StandIn):

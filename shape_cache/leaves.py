@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
+VALUES = (type(None), bool, int, float, str, torch.dtype)  # the leaves, tensors apart, that tell calls from each other
 _COMMON_LEAVES = frozenset({torch.Tensor, type(None), int})
 
 
 def leaves(value: Any, name: str = "") -> dict[str, Any]:
     """Everything in `value` that is no container, under names such as `vec.0.shift`."""
-    items = None if type(value) in _COMMON_LEAVES else _items(value)
+    items = None if type(value) in _COMMON_LEAVES else items_of(value)
     if items is None:
         return {name: value}
     return {path: leaf for key, item in items for path, leaf in leaves(item, f"{name}.{key}").items()}
@@ -22,7 +23,7 @@ def leaves(value: Any, name: str = "") -> dict[str, Any]:
 
 def map_leaves(value: Any, name: str, replace: Callable[[str, Any], Any]) -> Any:
     """`value` with its leaves replaced. Containers in which nothing changes are not copied."""
-    items = None if type(value) in _COMMON_LEAVES else _items(value)
+    items = None if type(value) in _COMMON_LEAVES else items_of(value)
     if items is None:
         return replace(name, value)
     old = dict(items)
@@ -42,7 +43,7 @@ def map_leaves(value: Any, name: str, replace: Callable[[str, Any], Any]) -> Any
     return result
 
 
-def _items(value: Any) -> Iterable[tuple[Any, Any]] | None:
+def items_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
     if type(value) in (tuple, list, torch.Size):  # not subclasses, which may be constructed in any way
         return enumerate(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):

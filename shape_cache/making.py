@@ -72,8 +72,8 @@ def make(order: Order, frame: Callable[[], Frame], *, build: bool = True) -> Mad
     start = time.perf_counter()
 
     def attempt(order: Order) -> Made:
-        decompositions = order.host.decompositions(order.ambient.device)
-        trace = Trace(policy_for(order.policy, order.favourite), order.scratch, decompositions=decompositions)
+        tuning = order.host.tuning(order.ambient.device)
+        trace = Trace(policy_for(order.policy, order.favourite), order.scratch, tuning=tuning)
         built = trace.record(frame(), order.shapes, order.unbacked, build=build)
         return Made(order, trace, built, time.perf_counter() - start)
 

@@ -52,7 +52,7 @@ class ModelCache:
         return self._install_keys[ambient]
 
     def code_key(self) -> Key:
-        return {**self.host.packages(), "the blocks' code": self.plan.code_hash}
+        return {**self.host.ingredients(), "the blocks' code": self.plan.code_hash}
 
     def ambients(self) -> list[Ambient]:
         return list(self._install_keys)

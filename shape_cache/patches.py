@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Hashable
 from typing import Any
 
 from .architecture import methods, parts
 from .call import Call
-from .compiler.modules import children, has_hooks, is_compiled
+from .compiler.modules import children, has_hooks, is_class_method, is_compiled
 from .digest import nested_code, reached
 from .errors import Miss
-from .interception import is_class_method
 
 GROUPS = ("patches", "patches_replace")
 
@@ -28,6 +28,16 @@ def refuse(found: list[str]) -> None:
 def listed_in(options: dict[str, Any]) -> list[tuple[str, Any]]:
     """By name, the patches in `transformer_options`, which ComfyUI and Forge fill alike."""
     return [(name, used) for group in GROUPS for name, used in options.get(group, {}).items() if used]
+
+
+def names_in(options: Any) -> Hashable:
+    """Its entries, and its patches with whether each is in use."""
+    patches, replacements = options.get("patches"), options.get("patches_replace")
+    return (
+        *options,
+        (*patches, *map(bool, patches.values())) if patches else None,
+        (*replacements, *map(bool, replacements.values())) if replacements else None,
+    )
 
 
 def named_by_block(call: Call, listed: list[tuple[str, Any]]) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Protocol
 from .bucket import Header, Key
 from .call import Call
 from .compiler import Binding, Program, Trace
+from .compiler.shortcut import Shortcut
 from .extent import extent
 from .trie import GraphTrie
 
@@ -28,6 +29,9 @@ class Bucket:
     opened: bool = False  # whether its file has been read for bindings
     unsaved: bool = False
     verified: set[bool] = field(default_factory=set)  # at batch 1 (True), above it (False)
+    shortcuts: list[Shortcut] = field(default_factory=list)  # the latest first
+    without_shortcut: set[Hashable] = field(default_factory=set)  # calls for which none could be written
+    proven: set[Hashable] = field(default_factory=set)  # the signatures of calls that it has run to their end
     hits: int = 0
     saved_hits: int = 0  # those that are in the store's notes
 
@@ -35,6 +39,11 @@ class Bucket:
     def covers(self) -> str:
         """In words, which take a millisecond to find and are part of each miss."""
         return str(extent(self.header)["covers"])
+
+    def prove(self, call: Call) -> None:
+        if len(self.proven) >= _REMEMBERED_SHAPES:
+            self.proven.clear()
+        self.proven.add(call.signature)
 
     def takes(self, call: Call) -> bool:
         """Whether one of its bindings accepts a call that it covers."""

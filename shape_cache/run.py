@@ -6,6 +6,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from .call import Call
 from .digest import digest
 from .discovery import RegionPlan
 from .errors import Frozen, Miss, MissError, NotWarm, OverLimit, Queued, summary
+from .lanes import Lane
 from .meter import Meter
 from .misses import MissRecord
 from .model import ModelCache
@@ -29,6 +31,7 @@ from .warmup import Warmup
 log = logging.getLogger("shape_cache")
 
 _KEPT_REASONS = 32
+_is_unrecorded = ContextVar("unrecorded", default=False)
 
 
 class Run:
@@ -46,6 +49,7 @@ class Run:
         self.record = RunRecord(model.plan.model_hash, model.plan.model_name, settings, **origin)
         self.meter = Meter(self.record, model.speeds)
         model.last_settings, model.used_at = settings, self.record.started_at
+        self.lanes: dict[str, list[Lane]] = {}  # by the region's id
         self.failed_buckets: dict[Bucket, str] = {}
         self.unverified_buckets: set[Bucket] = set()  # not compared again in this run
         self.warmup: Warmup | None = None
@@ -163,6 +167,16 @@ class Run:
             if self.record.activity is activity:  # else another thread's wait is shown
                 self.record.activity = None
 
+    @contextlib.contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """The host's, entered only once however this is nested."""
+        with contextlib.nullcontext() if _is_unrecorded.get() else self.model.host.unrecorded():
+            token = _is_unrecorded.set(True)
+            try:
+                yield
+            finally:
+                _is_unrecorded.reset(token)
+
     def made_live(self, region: Region, header: Header, *, built: bool) -> None:
         with self._lock:
             self.record.built += built
@@ -240,6 +254,7 @@ def finish(runs: Iterable[Run], *, succeeded: bool, counts: bool = True) -> None
         if succeeded and not (run.record.compiled_calls or run.record.eager_calls):
             idle = "none of its blocks was called" if run.model.plan.regions else "it has no part that a graph can take"
             run.note(f"Nothing was compiled: {idle}.")
+        run.lanes.clear()
         run.meter.read_clocks()
         run.model.store_refused()
         run.model.save_notes()

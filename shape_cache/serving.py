@@ -1,23 +1,116 @@
-"""Answers the opaque operations of a running graph from the live block."""
+"""The operations that answer a running graph from the live block.
+
+Each gives what the graph was promised, or raises. A host has quicker ones for the layers that it knows.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from .call import Call
-from .compiler import watching_writes
+from .compiler import Operation, Site
+from .compiler.opaque import ALIGNMENT, ATTENTION, WEIGHTS, watching_writes
+
+if TYPE_CHECKING:
+    from .call import Call
+    from .host import Host
+    from .run import Run
+
+PLAIN_TENSORS = (Tensor, nn.Parameter)
 
 
-def serve(call: Call, kind: str, target: str, tensors: list[Tensor]) -> Tensor:
-    if kind == "weights":
-        return call.host.weights(call.twin.layers[target], tensors[0])
-    if kind != "layer":
-        return call.host.call_opaque(call, target, tensors)
-    layer: Callable[..., Tensor] = call.twin.layers[target]
-    if target not in call.twin.patched:
-        return layer(*tensors)
-    # A patch gets a copy and its result is copied: the graph reuses buffers, and a patch may keep them.
-    with watching_writes(tensors[0], f"a patch on {target} overwrites the layer's input") as copy:
-        return layer(copy).clone()
+class Visit:
+    """One call of a block, as its attention sees it."""
+
+    __slots__ = ("args", "block", "kwargs", "options", "state")
+
+    def __init__(self, block: nn.Module, options: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.block, self.options, self.args, self.kwargs = block, options, args, kwargs
+        self.state: dict[str, Any] = {}  # what the host keeps from one attention call to the next
+
+
+def owners_for(sites: tuple[Site, ...], call: Call) -> list[Any]:
+    visit = Visit(call.block, call.options, call.args, call.kwargs)
+    return [visit if site.kind == ATTENTION else call.twin.layers[site.target] for site in sites]
+
+
+def operations_for(sites: tuple[Site, ...], call: Call, run: Run | None) -> list[Operation]:
+    """They serve any call that the same shortcut takes. Without a `run`, every layer is called as eager calls it."""
+    operations = []
+    for site in sites:
+        if site.kind == ATTENTION:
+            operation = _attention(site, call.host.attention(site, call))
+        elif site.kind == WEIGHTS:
+            operation = _weights(site, call.host.weights)
+        else:
+            operation = call.host.layer(site, call.twin.layers[site.target], live_layer(site, call.host), run)
+        operations.append(_under_autocast(operation, call.device.type, site.autocast) if site.autocast else operation)
+    return operations
+
+
+def live_layer(site: Site, host: Host) -> Operation:
+    is_patched = host.is_patched
+
+    def operation(layer: nn.Module, input: Tensor, shape: tuple[int, ...]) -> Tensor:
+        if not is_patched(layer):
+            return promised(layer(input), site, shape, input.device)
+        # A patch gets a copy and its result is copied: kernels overwrite both in place, and a patch may keep them.
+        with watching_writes(input, f"a patch on {site.target} overwrites the layer's input") as copy:
+            result = layer(copy)
+        del copy
+        return promised(result.clone(), site, shape, input.device)
+
+    return operation
+
+
+def promised(result: Tensor, site: Site, shape: tuple[int, ...], device: torch.device | None) -> Tensor:
+    if result.shape != shape or result.dtype is not site.dtype or result.device != device:
+        raise TypeError(
+            f"{ATTENTION if site.kind == ATTENTION else site.target} returned {result.dtype} {list(result.shape)} "
+            f"on {result.device}, where the graph expects {site.dtype} {list(shape)} on {device}"
+        )
+    if result.is_contiguous() and not result.data_ptr() % ALIGNMENT:
+        return result
+    return result.clone(memory_format=torch.contiguous_format)
+
+
+def _attention(site: Site, attend: Callable[[Visit, list[Tensor]], Tensor]) -> Operation:
+    def operation(visit: Visit, tensors: list[Tensor], shape: tuple[int, ...]) -> Tensor:
+        device = tensors[0].device
+        return promised(attend(visit, tensors), site, shape, device)
+
+    return operation
+
+
+def _weights(site: Site, fetch: Callable[[nn.Module, Site], list[Tensor]]) -> Operation:
+    dtype, device, count = site.dtype, site.device, site.tensors
+
+    def operation(layer: nn.Module, _: None, shape: tuple[int, ...]) -> list[Tensor]:
+        weights = fetch(layer, site)
+        if len(weights) != count:
+            raise TypeError(f"{site.target} has {len(weights)} weights, where the graph expects {count}")
+        for weight in weights:
+            if not (
+                weight.dtype is dtype
+                and weight.device == device
+                and weight.shape == shape
+                and weight.is_contiguous()
+                and not weight.data_ptr() % ALIGNMENT
+            ):
+                return [promised(weight.to(device, dtype), site, shape, device) for weight in weights]
+        return weights
+
+    return operation
+
+
+def _under_autocast(operation: Operation, device: str, dtype: torch.dtype) -> Operation:
+    """A compiled graph runs with autocast off."""
+
+    def casting(owner: Any, input: Any, shape: tuple[int, ...]) -> Any:
+        with torch.autocast(device, dtype):
+            return operation(owner, input, shape)
+
+    return casting

@@ -1,6 +1,6 @@
 """A block as the graph sees it: a shallow copy, with stand-ins for the layers that the host manages.
 
-A twin is made for each call, from the live block. So Dynamo's guards see every attribute, hook and
+A twin is made from the live block, for each call that has no shortcut. So Dynamo's guards see every attribute, hook and
 patch as it is now, and nothing that outlives the call refers to a weight.
 """
 
@@ -13,12 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .compiler.modules import has_hooks, mapped_copy, shallow_copy, unhooked_view, weightless_copy
+from .compiler.modules import is_class_method, mapped_copy, shallow_copy, unhooked_view, weightless_copy
 from .errors import Miss
 from .host import Host
-from .interception import is_class_method
 from .layers import UNFUSED, HiddenWeight
-from .layout import standard_alias
+from .layout import own_weight
 
 _HIDDEN = HiddenWeight()
 
@@ -28,11 +27,10 @@ class Twin:
         self, block: nn.Module, forward: Any, host: Host, device: torch.device, dtype: torch.dtype, fused_norms: bool
     ) -> None:
         """`forward` is what the block would run without Shape Cache; `dtype` is the one it computes in."""
-        self._host, self._device, self._dtype = host, device, dtype
+        self._host, self._device, self.dtype = host, device, dtype
         self.fused_norms = fused_norms
         self.has_patched_norm = False  # then only a twin without `fused_norms` will do
         self.layers: dict[str, nn.Module] = {}  # the live layers behind the stand-ins, by path
-        self.patched: set[str] = set()  # those with a hook or a replaced forward
         self.module = (
             _copy(block, host, self._stand_in, self._resident) if host.manages_weights else shallow_copy(block)
         )
@@ -40,16 +38,12 @@ class Twin:
 
     def _stand_in(self, layer: nn.Module, path: str) -> nn.Module:
         cls = self._host.stand_in(layer)
-        is_patched = has_hooks(layer) or (
-            "forward" in vars(layer) and not is_class_method(layer, "forward", layer.forward)
-        )
+        is_patched = self._host.is_patched(layer)
         if cls in UNFUSED and (is_patched or not self.fused_norms):
             cls = UNFUSED[cls]
             self.has_patched_norm |= is_patched
-        if is_patched:
-            if not getattr(cls, "calls_layer", False):
-                raise Miss(f"a patch runs inside it (on {path}, whose arithmetic is in the graph)")
-            self.patched.add(path)
+        if is_patched and not getattr(cls, "calls_layer", False):
+            raise Miss(f"a patch runs inside it (on {path}, whose arithmetic is in the graph)")
         described = self._host.described(layer)
         if not hasattr(cls, "calls_layer"):
             return weightless_copy(described, cls, weight=None, bias=None)
@@ -60,13 +54,7 @@ class Twin:
         return stand_in
 
     def _resident(self, weight: Tensor) -> Tensor:
-        """A block's bare weights change device with the load state; the graph must not see that."""
-        weight = weight.detach().to(self._device)
-        if type(weight) is not Tensor:
-            return weight
-        # Widening fp8 is exact. It gives one bucket with and without fp8, which Triton lacks on older cards.
-        is_fp8 = weight.is_floating_point() and weight.element_size() == 1
-        return standard_alias(weight.to(self._dtype) if is_fp8 else weight)
+        return own_weight(weight, self._device, self.dtype)
 
 
 def unpatched_copy(block: nn.Module, forward: Any, host: Host) -> nn.Module:

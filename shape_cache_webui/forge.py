@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from shape_cache import layers
+from shape_cache import layers, stock
 from shape_cache.call import Call
-from shape_cache.compiler.modules import has_hooks
-from shape_cache.compiler.opaque import autocast_dtype, opaque
+from shape_cache.compiler import Site
+from shape_cache.compiler.modules import CALL_METHODS, has_hooks, is_class_method
+from shape_cache.compiler.opaque import ATTENTION, autocast_dtype, opaque
 from shape_cache.host import Host
-from shape_cache.interception import is_class_method
-from shape_cache.patches import GROUPS, listed_in, named_by_block, on_modules, refuse
+from shape_cache.patches import GROUPS, listed_in, named_by_block, names_in, on_modules, refuse
+from shape_cache.serving import Visit
 from shape_cache.workload import Workload
 
 # A UNet block reads its place only to look patches up, and one that would find a patch runs eagerly.
@@ -34,7 +34,7 @@ class Attention(layers.StandIn):
         if value is not None or mask is not None:
             raise TypeError("attention was given a value or a mask")
         tensors = [x] if context is None else [x, context]
-        return opaque("attention", self.live_path, tensors, list(x.shape), autocast_dtype(x) or x.dtype)
+        return opaque(ATTENTION, self.live_path, tensors, list(x.shape), autocast_dtype(x) or x.dtype)
 
 
 class ForgeHost(Host):
@@ -55,14 +55,26 @@ class ForgeHost(Host):
         if _is_attention(layer):
             return Attention
         kind = super().stand_in(layer)
-        if kind not in layers.FUSED or any(
-            getattr(layer, name, None) not in (None, False, {}, []) for name in _ALTERED_WEIGHT
-        ):
+        if kind not in layers.FUSED or _has_altered_weight(layer) or not _is_stock_norm(type(layer)):
             return kind
         return kind.__bases__[-1] if layer.weight is None else layers.FUSED[kind]
 
-    def weights(self, layer: Any, like: Tensor) -> Tensor:
-        return torch.stack([weight.to(like) for weight in (layer.weight, layer.bias) if weight is not None])
+    def code_of(self, layer: nn.Module) -> list[stock.Place]:
+        return stock.places(type(layer), CALL_METHODS) if layers.layer_kind(layer) in layers.FUSED else []
+
+    def state_of(self, part: nn.Module) -> Callable[[Any], Hashable] | None:
+        if _is_attention(part):
+            return _is_patched_attention
+        return self._norm_state if self.manages(part) and layers.layer_kind(part) in layers.FUSED else None
+
+    def _norm_state(self, layer: nn.Module) -> Hashable:
+        return self.is_patched(layer), _has_altered_weight(layer), layer.weight is None
+
+    def weights(self, layer: Any, site: Site) -> list[Tensor]:
+        return [layer.weight, layer.bias] if site.tensors == 2 else [layer.weight]
+
+    def options_state(self, options: Any) -> Hashable:
+        return names_in(options), *map(callable, options.values())
 
     def workload(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Workload | None:
         x, context = next(iter(args), None), kwargs.get("context")
@@ -88,9 +100,10 @@ class ForgeHost(Host):
             return call.options
         return {name: call.options[name] for name in sorted(call.options, key=str) if name not in _UNTRACED}
 
-    def call_opaque(self, call: Call, target: str, tensors: list[Tensor]) -> Tensor:
-        result: Tensor = call.twin.layers[target](*tensors, transformer_options=call.options)
-        return result
+    def attention(self, site: Site, call: Call) -> Callable[[Visit, list[Tensor]], Tensor]:
+        return lambda visit, tensors: visit.block.get_submodule(site.target)(
+            *tensors, transformer_options=visit.options
+        )
 
     def worker_setup(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
         return take_flags, (vars(sys.modules["backend.args"].args),)
@@ -101,6 +114,15 @@ def take_flags(flags: dict[str, Any]) -> None:
     from backend.args import args
 
     vars(args).update(flags)
+
+
+def _has_altered_weight(layer: nn.Module) -> bool:
+    return any(getattr(layer, name, None) not in (None, False, {}, []) for name in _ALTERED_WEIGHT)
+
+
+def _is_stock_norm(cls: type) -> bool:
+    known = [base for base in cls.__mro__ if base.__module__.startswith(("backend.operations", "torch.nn."))]
+    return stock.has_stock_methods(cls, CALL_METHODS, known)
 
 
 def _is_attention(module: nn.Module) -> bool:

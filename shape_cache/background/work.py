@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import torch
 
 from ..bucket import Header
-from ..compiler import REJECTED, serving
+from ..compiler import REJECTED
+from ..compiler.opaque import zeros
 from ..compiler.scratch import own_inductor_folder
 from ..compiler.versions import set_matmul_precision
 from ..doctor import build_obstacle
@@ -42,11 +43,12 @@ def produce(order: Order, sketch: Sketch) -> tuple[Made, Product | None]:
         made = make(order, sketch.frame)
         if made.built is None:
             return made, None
+        program = made.built.program
+        operations = [zeros(site) for site in program.sites]
         try:
-            with serving(None):
-                if made.trace.run(sketch.frame(), made.built.program) is REJECTED:
-                    raise Miss("torch's guards reject the very call that was traced")
-            return made, Product(made.header(), blobs_of(made.built.program, made.trace.binding))
+            if made.trace.run(sketch.frame(), lambda inputs: program(inputs, operations, operations)) is REJECTED:
+                raise Miss("torch's guards reject the very call that was traced")
+            return made, Product(made.header(), blobs_of(program, made.trace.binding))
         except Exception as error:
             if order.host.must_raise(error):
                 raise
@@ -86,6 +88,6 @@ def _adopt(order: Order) -> None:
     set_matmul_precision(ambient.device, ambient.matmul_precision)
     if ambient.device.type != "cpu":
         torch.get_device_module(ambient.device).set_device(ambient.device)
-    own = type(ambient).now(ambient.device).machine() | order.host.packages()
+    own = type(ambient).now(ambient.device).machine() | order.host.ingredients()
     if not own.items() <= order.key.items():
         raise Miss("its torch, device or packages are not the server's")

@@ -2,13 +2,14 @@
 
 The path of a build: `trace` (Dynamo and its guards), `graph` (what was traced), `assumptions` (what
 it needs of the sizes), `inductor` (code generation), `program` (the result, live or from a store),
-`guards` and `binding` (how a call reaches it with no trace).
+`guards` and `binding` (how a call reaches it with no trace), `shortcut` (and with no twin).
 """
 
 from .binding import Binding
 from .frame import REJECTED, Frame
-from .opaque import raised_outside_graph, serving, watching_writes
-from .program import Program
+from .inductor import Tuning
+from .opaque import Operation, Site
+from .program import LateFailure, Program
 from .trace import Built, Trace
 from .versions import matmul_precision, unbacked_obstacle
 
@@ -17,11 +18,12 @@ __all__ = [
     "Binding",
     "Built",
     "Frame",
+    "LateFailure",
+    "Operation",
     "Program",
+    "Site",
     "Trace",
+    "Tuning",
     "matmul_precision",
-    "raised_outside_graph",
-    "serving",
     "unbacked_obstacle",
-    "watching_writes",
 ]

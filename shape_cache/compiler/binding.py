@@ -19,9 +19,8 @@ from ..expressions import holds, sizes_in
 from ..store import Blobs
 from .checklist import ROOTS, STEPS, TESTS, Checklist, picker
 from .effects import Overwrites
-from .frame import REJECTED, Frame
+from .frame import REJECTED, Frame, Runner
 from .graph import readable
-from .program import Program
 
 VERSION = 1  # another is ignored, and the bucket is restored by a trace
 KEPT = 16  # in a bucket's file, the latest
@@ -30,7 +29,7 @@ _NAME = re.compile(r"binding(?:-(\d{1,9}))?\.json")
 
 class Binding:
     def __init__(self, data: dict[str, Any]) -> None:
-        self._data = data
+        self.data = data
         self._list = Checklist(data["steps"], data["checks"])
         tensors = {slot for slot, kind, _, _ in data["checks"] if kind in ("argument", "tensor")}
         self._tensors, self._inputs, self._these, self._those = (
@@ -47,7 +46,7 @@ class Binding:
 
     def added_to(self, blobs: Blobs) -> Blobs:
         """A bucket's blobs with this as their latest binding."""
-        blob, others = json.dumps(self._data).encode(), _numbered(blobs)
+        blob, others = json.dumps(self.data).encode(), _numbered(blobs)
         if blob in blobs.values():
             return blobs
         dropped = {name for _, name in others[KEPT - 1 :]}
@@ -57,23 +56,23 @@ class Binding:
     def accepts(self, frame: Frame) -> bool:
         return self._checked(frame) is not None
 
-    def run(self, frame: Frame, program: Program) -> Any:
+    def run(self, frame: Frame, program: Runner) -> Any:
         """The block's result, or REJECTED, in which case nothing has run."""
         values = self._checked(frame)
         if values is None:
             return REJECTED
         inputs = list(self._inputs(values))
         with torch.no_grad():
-            return _result(self._data["result"], self.overwrites.apply(inputs, program(inputs)), frame)
+            return _result(self.data["result"], self.overwrites.apply(inputs, program(inputs)), frame)
 
     def objection(self, frame: Frame) -> str | None:
         """The attribute of the block that turns this frame away, if it is one."""
         values, names = dict(enumerate((frame.block, frame.args, frame.kwargs))), list(ROOTS)
-        for slot, kind, argument in self._data["steps"]:
+        for slot, kind, argument in self.data["steps"]:
             with contextlib.suppress(Exception):
                 values[len(names)] = STEPS[kind](values[slot], argument)
             names.append(f"{names[slot]}.{argument}" if kind in ("attribute", "item") else "")
-        for slot, kind, argument, expected in self._data["checks"]:
+        for slot, kind, argument, expected in self.data["checks"]:
             with contextlib.suppress(Exception):
                 if not names[slot].startswith("block.") or TESTS[kind](values[slot], argument) == expected:
                     continue
@@ -83,11 +82,11 @@ class Binding:
     def _checked(self, frame: Frame) -> list[Any] | None:
         if torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack():
             return None  # such a mode changes what every operation means
-        for condition in self._data.get("conditions", ()):
+        for condition in self.data.get("conditions", ()):
             if not (frame.sizes.keys() >= set(sizes_in(condition)) and holds(condition, frame.sizes)):
                 return None
         values = self._list.read([frame.block, frame.args, frame.kwargs])
-        if values is None or len(set(map(id, self._tensors(values)))) != self._data["distinct tensors"]:
+        if values is None or len(set(map(id, self._tensors(values)))) != self.data["distinct tensors"]:
             return None
         return values if all(map(operator.is_, self._these(values), self._those(values))) else None
 

@@ -1,7 +1,7 @@
 """Reads values off a frame by stored steps, and holds them to stored tests.
 
-It runs before every block call, on some hundreds of values. So steps of one kind and depth are taken in one `map`, and
-a value is named only when it is not the very object that passed last time.
+It runs before every block call that has no shortcut, on some hundreds of values. So steps of one kind and depth are
+taken in one `map`, and a value is named only when it is not the very object that passed last time.
 """
 
 from __future__ import annotations
@@ -100,15 +100,15 @@ class _Group:
         for index in itertools.compress(itertools.count(), map(operator.is_not, telling, self._passed)):
             if test(found[index], None) != self._expected[index]:
                 return False
-            if _may_keep(telling[index]) and class_of(found[index]) is type(found[index]):
+            if may_keep(telling[index]) and class_of(found[index]) is type(found[index]):
                 self._passed[index] = telling[index]
         return True
 
 
-def _may_keep(value: Any) -> bool:
+def may_keep(value: Any) -> bool:
     """Not what can change, nor what may hold a model."""
     if type(value) is tuple:
-        return all(map(_may_keep, value))
+        return all(map(may_keep, value))
     if type(value) is FunctionType:
         return all(isinstance(cell.cell_contents, (type, FunctionType)) for cell in value.__closure__ or ())
     return type(value) not in (list, set) and not hasattr(type(value), "__func__")

@@ -1,7 +1,7 @@
 """What a graph changes besides its result.
 
-A built graph changes nothing: it returns the new value of each argument that the block overwrites,
-and the copy is made after it has finished. So a call that fails half-way can always be run again.
+A built graph overwrites an argument only in its last kernels, so a call that fails half-way can be run again. It
+returns each such argument last, or else its new value, which is then copied in.
 """
 
 from __future__ import annotations
@@ -54,10 +54,11 @@ class Overwrites:
         graph.recompile()
 
     def apply(self, inputs: Sequence[Any], results: Sequence[Any]) -> list[Any]:
-        """Makes the deferred copies, and gives the outputs of the graph as it was traced."""
+        """Gives the outputs of the graph as it was traced."""
         count = len(results) - len(self.inputs)
         for index, value in zip(self.inputs, results[count:], strict=True):
-            inputs[index].copy_(value)
+            if value is not inputs[index]:
+                inputs[index].copy_(value)
         return [inputs[self.returned[out]] if out in self.returned else results[out] for out in range(count)]
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
 REJECTED = object()  # the result of a call that the guards turned away
+Runner = Callable[[Sequence[Any]], Sequence[Any]]  # a program with its operations: from inputs to outputs
 
 
 @dataclass

@@ -15,6 +15,7 @@ from ..digest import digest
 from ..errors import Miss
 from ..trie import Step
 from .frame import Frame
+from .opaque import ATTENTION, site_of
 
 _LIBRARY_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 _STACK_LINE = re.compile(r'File "(.+?)", line (\d+)')
@@ -57,8 +58,8 @@ def steps(graph: fx.GraphModule) -> list[Step]:
 
 
 def _operation(node: fx.Node) -> str:
-    if node.target is torch.ops.shape_cache.opaque.default:
-        return str(node.args[2] if node.args[1] in ("layer", "weights") else node.args[1])
+    if site := site_of(node):
+        return ATTENTION if site[0] == ATTENTION else site[1]
     return str(getattr(node.target, "__name__", node.target))
 
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
 
 from ..errors import Miss
+from .buffers import Schedule, write_in_place
 from .program import Program
 from .rewrites import gelu, rsqrt
 from .scratch import checked_headers, own_inductor_folder
@@ -19,11 +22,23 @@ from .versions import patched
 _MODES = {"default": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
 
-def build(graph: fx.GraphModule, inputs: Sequence[Any], mode: str, decompositions: Any, *, unbacked: bool) -> Program:
+@dataclass(frozen=True)
+class Tuning:
+    """What a host changes in a build. It acts after the graph's digest has been taken."""
+
+    decompositions: dict[Any, Any] = field(default_factory=dict)  # by custom op, torch operations that can be fused
+    rewrite: Callable[[fx.GraphModule], None] = lambda graph: None
+    exact_rounding: bool = False  # round to 16 bits after each operation, as eager does
+
+
+def build(
+    graph: fx.GraphModule, inputs: Sequence[Any], mode: str, tuning: Tuning, overwritten: list[int], *, unbacked: bool
+) -> Program:
     """Only Inductor's generated module is kept, without AOTAutograd's run-time wrappers around it.
 
     Those have nothing to do for a graph of plain tensors that records no gradients and changes no
-    input. The check below refuses any graph for which they would.
+    input. The check below refuses any graph for which they would. The graph returns the new values of its
+    `overwritten` inputs last.
     """
     from torch._functorch import config as autograd_config
     from torch._inductor import compile_fx, config
@@ -31,12 +46,22 @@ def build(graph: fx.GraphModule, inputs: Sequence[Any], mode: str, decomposition
 
     counts = [_counts(graph)]
     generated: list[Any] = []
+    schedule = Schedule()
 
     def generate(lowered: fx.GraphModule, lowered_inputs: Sequence[Any], **options: Any) -> Any:
         counts.append(_counts(lowered))
-        generated.append(compile_fx.compile_fx_inner(lowered, lowered_inputs, **options))
-        return generated[-1]
+        code = None
+        if overwritten:
+            in_place = copy.deepcopy(lowered)
+            write_in_place(in_place, overwritten)
+            code = compile_fx.compile_fx_inner(in_place, lowered_inputs, **options)
+        if code is None or not schedule.writes_last:  # then the new values are copied in afterwards
+            (torch._guards.TracingContext.get().output_strides or []).clear()
+            code = compile_fx.compile_fx_inner(lowered, lowered_inputs, **options)
+        generated.append(code)
+        return code
 
+    tuning.rewrite(graph)
     on_cpu = all(item.is_cpu for item in inputs if isinstance(item, torch.Tensor))
     with (
         own_inductor_folder() if on_cpu else contextlib.nullcontext(),
@@ -51,19 +76,24 @@ def build(graph: fx.GraphModule, inputs: Sequence[Any], mode: str, decomposition
             fallback_random=True,  # the same random numbers as eager
             # With an unbacked batch, Inductor mispredicts the strides of a convolution that it made channels-last.
             layout_optimization=config.layout_optimization and not unbacked,
+            _pre_fusion_custom_pass=schedule.protect,
+            _post_fusion_custom_pass=schedule.postpone_writes,
+            reorder_for_peak_memory=config.reorder_for_peak_memory and not overwritten,  # it would undo that
+            allow_buffer_reuse=False,  # a buffer that waits for its next use is memory that eager has freed
+            emulate_precision_casts=config.emulate_precision_casts or tuning.exact_rounding,
             cpp_wrapper=False,
             benchmark_harness=False,
         ),
         config.patch({**torch._inductor.list_mode_options(_MODES[mode]), "triton.cudagraphs": False}),
     ):
-        table = {**select_decomp_table(), **(decompositions or {})}
+        table = {**select_decomp_table(), **tuning.decompositions}
         table[torch.ops.aten.gelu.default] = functools.partial(gelu, table[torch.ops.aten.gelu.default])
         table[torch.ops.aten.rsqrt.default] = rsqrt
         compile_fx.compile_fx(graph, inputs, inner_compile=generate, decompositions=table)
         if len(generated) != 1 or not getattr(generated[0], "source_code", None):
             raise Miss("it computes nothing that Inductor could compile")
         (code,) = generated
-        if counts[0] != counts[1] or code.mutated_input_idxs or code.torchbind_constants:
+        if counts[0] != counts[1] or set(code.mutated_input_idxs) - set(overwritten) or code.torchbind_constants:
             raise Miss("its graph has effects that a bucket cannot keep")
         return Program.built(code.source_code, dict(code.constants or {}))
 

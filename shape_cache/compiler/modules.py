@@ -3,17 +3,41 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
 
 _EMPTY_MODULE = vars(nn.Module())
+GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
+CALL_METHODS = ("__call__", "_call_impl", "forward")  # those that a call of a module goes through
 
 
 def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_global_hooks() -> bool:
+    return any(GLOBAL_HOOKS)
+
+
+def is_class_method(module: nn.Module, name: str, method: Any) -> bool:
+    # A patch that has been undone often leaves the original bound method on the instance.
+    return (
+        isinstance(method, MethodType) and method.__self__ is module and method.__func__ is getattr(type(module), name)
+    )
+
+
+def unpatched_parameters(layer: nn.Module) -> dict[str, Any] | None:
+    """The layer's own parameters, unless a hook or something on the instance changes what calling it does."""
+    state = layer.__dict__
+    if state["_forward_hooks"] or state["_forward_pre_hooks"] or "_call_impl" in state:
+        return None
+    if "forward" in state and not is_class_method(layer, "forward", state["forward"]):
+        return None
+    parameters: dict[str, Any] = state["_parameters"]
+    return parameters
 
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -29,6 +53,21 @@ def is_blank(hooks: object) -> bool:
 def is_compiled(module: nn.Module) -> bool:
     """Whether `torch.compile` has wrapped this module, or compiled it in place."""
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def uncompiled_part(module: nn.Module, names: Sequence[str]) -> nn.Module | None:
+    """None if it, or a module around it, `is_compiled`. Raises LookupError where there is no such part."""
+    state = module.__dict__
+    for name in (*names, None):
+        parts = state["_modules"]
+        if "_orig_mod" in parts or state.get("_compiled_call_impl"):
+            return None
+        if name is not None:
+            module = parts[name]
+            if module is None:
+                raise LookupError(name)
+            state = module.__dict__
+    return module
 
 
 def shallow_copy(module: nn.Module) -> nn.Module:

@@ -1,18 +1,37 @@
-"""The one operation that a graph uses to call out to live code: a host's layer or its attention."""
+"""The operations by which a graph calls out to live code: a host's layer, its attention, or a norm's weights.
+
+They exist only for tracing and code generation. `source` turns each into a call of an `Operation`.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import traceback
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from ..errors import Miss
 
-Server = Callable[[str, str, list[Tensor]], Tensor]
+ALIGNMENT = 16  # bytes; generated GPU code assumes it of every tensor
+WEIGHTS = "weights"
+ATTENTION = "attention"
+
+# It gets its owner, its input and the shape that was promised, and gives a contiguous tensor of that shape.
+# For attention the input is a list, which it may empty. For weights it is None, and the result is a list.
+Operation = Callable[[Any, Any, tuple[int, ...]], Any]
+
+
+class Site(NamedTuple):
+    """One place at which a program calls out."""
+
+    kind: str  # "layer", WEIGHTS, ATTENTION, or a host's own kind, which is called like a layer
+    target: str  # the path of a layer, or the host's description of an attention call
+    dtype: torch.dtype
+    autocast: torch.dtype | None = None
+    device: torch.device | None = None  # these two are for weights
+    tensors: int = 1
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
@@ -21,7 +40,7 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
 
 
 def opaque(kind: str, target: str, tensors: list[Tensor], shape: list[int], dtype: torch.dtype) -> Tensor:
-    """In traced code: leave `target` to the current server, promising a contiguous result."""
+    """In traced code: leave `target` to live code, promising a contiguous result."""
     # Autocast is recorded here, per operation, because a block may switch it for a part of itself.
     result: Tensor = torch.ops.shape_cache.opaque.default(
         tensors, kind, target, shape, dtype, autocast_dtype(tensors[0])
@@ -29,50 +48,43 @@ def opaque(kind: str, target: str, tensors: list[Tensor], shape: list[int], dtyp
     return result
 
 
-@contextlib.contextmanager
-def serving(server: Server | None) -> Iterator[None]:
-    """Has `server` answer the opaque operations of graphs that this thread runs. With None they give zeros."""
-    token = _server.set(server)
-    try:
-        yield
-    finally:
-        _server.reset(token)
+def fetch_weights(path: str, count: int, shape: Sequence[int], like: Tensor) -> list[Tensor]:
+    """In traced code: a live norm's weight, and with a `count` of 2 its bias. The graph only reads them."""
+    weights: list[Tensor] = torch.ops.shape_cache.weights.default(path, count, list(shape), like.dtype, like.device)
+    return weights
+
+
+def site_of(node: fx.Node) -> tuple[str, str] | None:
+    """The kind and the target of a node that calls out."""
+    if node.target is torch.ops.shape_cache.weights.default:
+        return WEIGHTS, str(node.args[0])
+    return (str(node.args[1]), str(node.args[2])) if node.target is torch.ops.shape_cache.opaque.default else None
+
+
+def zeros(site: Site) -> Operation:
+    """For a run whose result nobody needs."""
+
+    def operation(_: Any, input: Any, shape: tuple[int, ...]) -> Any:
+        if site.kind == WEIGHTS:
+            return [torch.zeros(shape, dtype=site.dtype, device=site.device) for _ in range(site.tensors)]
+        return (input[0] if site.kind == ATTENTION else input).new_zeros(shape, dtype=site.dtype)
+
+    return operation
 
 
 @contextlib.contextmanager
 def watching_writes(tensor: Tensor, objection: str) -> Iterator[Tensor]:
-    """For a server: a copy of `tensor`, and a Miss if the copy is written to. Comparing values would stall a GPU."""
+    """A copy of `tensor`, and a Miss if the copy is written to. Comparing values would stall a GPU."""
     with torch.inference_mode(False), torch.no_grad():  # only ordinary tensors count their writes
         copy = tensor.clone()
     version = copy._version
-    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):  # nor inside an operation
-        yield copy
+    yield copy
     if copy._version != version:
         raise Miss(objection)
 
 
-def raised_outside_graph(error: Exception) -> bool:
-    """Whether the error comes from an opaque operation, and so from the host's layer or a patch."""
-    return any(frame.f_code is run_opaque.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
-
-
-def _run(
-    tensors: list[Tensor], kind: str, target: str, shape: list[int], dtype: torch.dtype, autocast: torch.dtype | None
-) -> Tensor:
-    server = _server.get()
-    if server is None:
-        return tensors[0].new_zeros(shape, dtype=dtype)
-    # A compiled graph runs with autocast off.
-    with contextlib.nullcontext() if autocast is None else torch.autocast(tensors[0].device.type, autocast):
-        result = server(kind, target, tensors)
-    if (result.dtype, result.device, list(result.shape)) != (dtype, tensors[0].device, shape):
-        raise TypeError(
-            f"{target if kind == 'layer' else kind} returned {result.dtype} {list(result.shape)} on {result.device}, "
-            f"where the graph expects {dtype} {shape} on {tensors[0].device}"
-        )
-    if result.storage_offset() or not result.is_contiguous():
-        return result.clone(memory_format=torch.contiguous_format)
-    return result
+def _untraced(*_: Any) -> Any:
+    raise RuntimeError("this operation runs only as a part of a bucket")
 
 
 def _fake(
@@ -81,16 +93,20 @@ def _fake(
     return tensors[0].new_empty(shape, dtype=dtype)
 
 
-# The package can be imported twice, as a node pack and through pip; both copies use one operation.
-if not hasattr(torch.ops.shape_cache, "opaque"):
-    # Not `custom_op`: its wrappers cost more per call than a small layer does.
-    _library = torch.library.Library("shape_cache", "FRAGMENT")
-    _library.define(
-        "opaque(Tensor[] tensors, str kind, str target, SymInt[] shape, ScalarType dtype, ScalarType? autocast)"
-        " -> Tensor"
-    )
-    _library.impl("opaque", _run, "CompositeExplicitAutograd")
-    torch.library.register_fake("shape_cache::opaque", _fake, lib=_library)
+def _fake_weights(target: str, count: int, shape: list[int], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    return [torch.empty(shape, dtype=dtype, device=device) for _ in range(count)]
 
-run_opaque = vars(torch.ops.shape_cache.opaque).setdefault("run", _run)
-_server: ContextVar[Server | None] = vars(torch.ops.shape_cache.opaque).setdefault("server", ContextVar("server"))
+
+_SCHEMAS: dict[str, tuple[str, Callable[..., Any]]] = {
+    "opaque": (
+        "(Tensor[] tensors, str kind, str target, SymInt[] shape, ScalarType dtype, ScalarType? autocast) -> Tensor",
+        _fake,
+    ),
+    WEIGHTS: ("(str target, int count, int[] shape, ScalarType dtype, Device device) -> Tensor[]", _fake_weights),
+}
+_library = torch.library.Library("shape_cache", "FRAGMENT")
+for _name, (_schema, _fake_kernel) in _SCHEMAS.items():
+    if not hasattr(torch.ops.shape_cache, _name):  # the package can be imported twice, as a node pack and through pip
+        _library.define(_name + _schema)
+        _library.impl(_name, _untraced, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"shape_cache::{_name}", _fake_kernel, lib=_library)

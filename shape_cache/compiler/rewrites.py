@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+gelu_ = vars(torch._C._nn)["gelu_"]  # in place, which `functional` does not offer
+
 
 class KeepSizesSymbolic(TorchFunctionMode):
     """For whole models, which make their position ids inside the graph. It slows tracing, so blocks go without."""

@@ -31,7 +31,7 @@ from .assumptions import Assumptions
 from .binding import Binding
 from .custom_ops import packages_of
 from .effects import Overwrites, check_no_python_effects
-from .frame import REJECTED, Frame
+from .frame import REJECTED, Frame, Runner
 from .guards import Guards, result_form
 from .program import Program
 from .rewrites import KeepSizesSymbolic
@@ -40,7 +40,7 @@ from .versions import mark_unbacked_batch, patched
 log = logging.getLogger("shape_cache")
 
 _REWRITE = False  # each trace has its own copy of the globals that `_entry` reads
-_program: ContextVar[Program | None] = ContextVar("program", default=None)
+_program: ContextVar[Runner | None] = ContextVar("program", default=None)
 _tracing = threading.RLock()  # torch's settings are process-wide in some versions
 _serial = itertools.count()
 
@@ -72,9 +72,9 @@ class Trace:
     overwrites: Overwrites
 
     def __init__(
-        self, policy: Policy, scratch: str | None, made_for: str | None = None, decompositions: Any = None
+        self, policy: Policy, scratch: str | None, made_for: str | None = None, tuning: inductor.Tuning | None = None
     ) -> None:
-        self._policy, self._scratch, self._decompositions = policy, scratch, decompositions
+        self._policy, self._scratch, self._tuning = policy, scratch, tuning or inductor.Tuning()
         self._guards: Guards | None = None
         self.binding: Binding | None = None
         # Dynamo keeps its cache on the code object and its helpers in the globals. With both its own,
@@ -121,7 +121,7 @@ class Trace:
         self.binding = self._binding(frame, shapes, backend)
         return result
 
-    def run(self, frame: Frame, program: Program) -> Any:
+    def run(self, frame: Frame, program: Runner) -> Any:
         """The block's result, or REJECTED, in which case nothing has run."""
         return self._call(self._lookup, frame, program)
 
@@ -167,7 +167,7 @@ class Trace:
     def _cache_entries(self) -> list[Any]:
         return list(torch._dynamo.eval_frame._debug_get_cache_entry_list(self._function.__code__))
 
-    def _call(self, function: Callable[..., Any], frame: Frame, program: Program | None) -> Any:
+    def _call(self, function: Callable[..., Any], frame: Frame, program: Runner | None) -> Any:
         token = _program.set(program)
         try:
             with torch.no_grad():
@@ -200,7 +200,9 @@ class Trace:
         try:
             self.overwrites.defer(graph)
             assumptions.update_asserts()
-            program = inductor.build(graph, inputs, self._policy.mode, self._decompositions, unbacked=bool(unbacked))
+            program = inductor.build(
+                graph, inputs, self._policy.mode, self._tuning, [*self.overwrites.inputs], unbacked=bool(unbacked)
+            )
             coverage = assumptions.coverage(unbacked)
             self._guards = self._guards if assumptions.complete else None
             return Built(program, coverage)

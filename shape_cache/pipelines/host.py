@@ -7,11 +7,16 @@ from typing import Any
 
 from torch import nn
 
+from .. import stock
 from ..call import Call
+from ..compiler import Operation, Site
+from ..compiler.modules import CALL_METHODS
 from ..discovery import vae_blocks
 from ..errors import Miss
 from ..host import Host
 from ..patches import on_modules, refuse
+from ..run import Run
+from . import direct
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -29,6 +34,12 @@ class DiffusersHost(Host):
     def described(self, layer: nn.Module) -> nn.Module:
         unwrap = getattr(type(layer), "get_base_layer", None)  # PEFT's
         return unwrap(layer) if unwrap else layer
+
+    def code_of(self, layer: nn.Module) -> list[stock.Place]:
+        return stock.places(type(layer), CALL_METHODS)
+
+    def layer(self, site: Site, layer: nn.Module, live: Operation, run: Run | None) -> Operation:
+        return direct.operation_for(site, layer, live) if run else live
 
     def keywords(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """A model that has taken the LoRA's scale out of the attention's arguments passes on an empty dict."""

@@ -1,9 +1,12 @@
 """Whatever fails, the job finishes with eager's result and the report says why."""
 
+import itertools
+
 import pytest
 import torch
 from support.toys import Block, Compiled, Overwrites, Toy, spoil
 from support.versions import needs_unbacked
+from torch._inductor.select_algorithm import extern_kernels
 
 from shape_cache.region import SPARE_TRACES
 
@@ -132,13 +135,24 @@ def test_torch_compile_switched_off(store):
     assert "torch.compile is switched off" in job.reasons
 
 
-def test_a_bucket_that_fails_late_has_not_touched_its_inputs(store, monkeypatch):
-    toy = Compiled(store, Toy(Overwrites))
+@pytest.mark.parametrize("when", ["in the last product", "after its last kernel, at a new size"])
+@pytest.mark.parametrize("block", [0, 1])
+def test_a_bucket_that_fails_late_leaves_its_inputs_as_they_were(overwriting_store, monkeypatch, when, block):
+    toy, products = Compiled(overwriting_store, Toy(Overwrites)), itertools.count(1)
     toy()
+
+    def product(*args, real=extern_kernels.addmm, **kwargs):
+        return 1 / 0 if next(products) == 2 + 2 * block else real(*args, **kwargs)
+
     with monkeypatch.context() as patch:
-        spoil(patch, lambda results: 1 / 0)
-        job = toy()
-    assert job.eager
+        if when == "in the last product":
+            patch.setattr(extern_kernels, "addmm", product)
+            job = toy()
+            assert (job.run["compiled_calls"], job.run["eager_calls"]) == (block, 2 - block)
+        else:
+            spoil(patch, lambda results: 1 / 0)
+            job = toy(tokens=7 + block)
+            assert job.eager
     assert "its bucket failed when it ran (ZeroDivisionError" in job.reasons
     assert toy().compiled
 
@@ -181,7 +195,7 @@ def test_an_unbacked_bucket_that_is_wrong_at_batch_1_gives_way_to_backed_ones(st
     assert toy(2).builds == 1
     with monkeypatch.context() as patch:
         (bucket,) = (bucket for region in toy.regions() for bucket in region.buckets)
-        right = bucket.program
-        patch.setattr(bucket, "program", lambda inputs: [result * 2 for result in right(inputs)])
+        right = bucket.program._call
+        patch.setattr(bucket.program, "_call", lambda *given: [result * 2 for result in right(*given)])
         assert "has a backed batch" in toy(1).reasons
     assert [(job.builds, job.compiled) for job in (toy(1), toy(2), toy(3))] == [(0, True), (1, True), (0, True)]

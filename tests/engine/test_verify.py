@@ -5,9 +5,9 @@ import random
 
 import pytest
 import torch
+from support.probe_pack.measuring import peak_bytes
 from support.toys import WIDTH, Block, Compiled, Overwrites, Toy, spoil, toy_inputs
 from support.versions import UNBACKED
-from torch.profiler import ProfilerActivity, profile
 
 from shape_cache.compiler import Program
 
@@ -72,7 +72,7 @@ def test_in_16_bits_rounding_passes_and_an_error_that_the_residual_would_hide_do
     assert (job.compiled, job.reasons) == (True, "")
 
     # The block's whole effect is lost. That is about a tenth of the result, which bfloat16's tolerance would allow.
-    monkeypatch.setattr(Program, "__call__", lambda self, _: [inputs[0].clone()])
+    monkeypatch.setattr(Program, "__call__", lambda *_: [inputs[0].clone()])
     assert "retired" in Compiled(store, Toy().to(dtype), freeze_after_warmup=True).call(*inputs, bound=bound).reasons
 
 
@@ -116,13 +116,6 @@ def test_no_memory_for_the_check_leaves_the_bucket_in_use_and_unverified(warm_st
     assert (first.compiled, verified()) == (True, False)
     assert "ran unverified: there was no memory for the comparison" in first.reasons
     assert (toy().compiled, verified()) == (True, True)
-
-
-def peak_bytes(work):
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled, torch.no_grad():
-        work()
-    changes = [event for event in profiled.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return int(torch.tensor([event.nbytes() for event in sorted(changes, key=lambda e: e.start_ns())]).cumsum(0).max())
 
 
 def test_the_check_needs_one_block_calls_memory_and_a_copy_of_its_inputs(warm_store):

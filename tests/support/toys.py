@@ -114,7 +114,7 @@ class Compiled:
 def spoil(monkeypatch, change):
     """Passes the results of every built graph through `change`."""
     run = Program.__call__
-    monkeypatch.setattr(Program, "__call__", lambda self, inputs: change(run(self, inputs)))
+    monkeypatch.setattr(Program, "__call__", lambda *given: change(run(*given)))
 
 
 def start_process(script, folder, around=(), **environment):

@@ -2,18 +2,19 @@
 
 import sys
 
-from . import faults, models, patches, state, weights
+from . import faults, measuring, models, patches, state, weights
 from .base import Node
 from .counting import counts
 
-__all__ = ["NODE_CLASS_MAPPINGS", "faults", "models", "patches", "state", "weights"]
+__all__ = ["NODE_CLASS_MAPPINGS", "faults", "measuring", "models", "patches", "state", "weights"]
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in Node.__subclasses__()}
 
 if "server" in sys.modules:
     from aiohttp import web
     from server import PromptServer
 
-    for name, read in {"counts": counts, "state": state.leftovers, "memory": state.memory, "gpu": state.gpu}.items():
+    routes = {"counts": counts, "state": state.leftovers, "memory": state.memory, "gpu": state.gpu}
+    for name, read in (routes | {"measured": measuring.measured.copy}).items():
 
         @PromptServer.instance.routes.get(f"/probe/{name}")
         async def _answer(request, read=read):

@@ -97,6 +97,14 @@ FAMILIES = {
 EXTRAS = {
     "one-level UNet": Family("SD15", unet([1], [1], 1)),
     "SDXL of one width": Family("SDXL", FAMILIES["SDXL"].config | {"channel_mult": [1, 1, 1]}),
+    # For host time: the real depths, with next to no arithmetic.
+    "deep Flux": Family(
+        "Flux",
+        FAMILIES["Flux"].config | {"hidden_size": 32, "axes_dim": [4, 6, 6], "depth": 19, "depth_single_blocks": 38},
+    ),
+    "deep Wan": Family("WAN21_T2V", FAMILIES["Wan"].config | {"dim": 48, "ffn_dim": 96, "num_layers": 40}, True),
+    # For memory: the real proportions.
+    "narrow Wan": Family("WAN21_T2V", FAMILIES["Wan"].config | {"dim": 256, "ffn_dim": 688}, True),
     # For benchmarks: the real widths and depths, but for the text's.
     "full-size Flux": Family(
         "Flux",
@@ -106,5 +114,6 @@ EXTRAS = {
     "full-size Wan": Family(
         "WAN21_T2V", FAMILIES["Wan"].config | {"dim": 1536, "ffn_dim": 8960, "num_heads": 12, "num_layers": 30}, True
     ),
+    "full-size SDXL": Family("SDXL", FAMILIES["SDXL"].config | {"model_channels": 320}),
     "full-size SD1.5": Family("SD15", FAMILIES["SD1.5"].config | {"model_channels": 320}),
 }

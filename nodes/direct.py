@@ -1,0 +1,50 @@
+"""Quick ways through ComfyUI's own layers. Each does what the layer's `forward` would, without the calls around it."""
+
+from __future__ import annotations
+
+from types import BuiltinFunctionType
+from typing import Any
+
+from comfy import model_management, ops
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..shape_cache import layers, stock
+from ..shape_cache.compiler import Operation, Site
+from ..shape_cache.compiler.modules import CALL_METHODS, unpatched_parameters
+from ..shape_cache.serving import PLAIN_TENSORS, promised
+from .weights import CAST_FORWARD, STOCK
+
+
+def operation_for(site: Site, layer: nn.Module, live: Operation) -> Operation:
+    kind = layers.layer_kind(layer).__name__
+    if kind not in ("Linear", "Conv2d") or site.autocast or not stock.is_stock(ops, "run_every_op"):
+        return live
+    if not stock.has_stock_methods(type(layer), CALL_METHODS, (getattr(STOCK, kind), getattr(nn, kind))):
+        return live
+    is_linear = kind == "Linear"
+
+    def operation(layer: Any, input: Tensor, shape: tuple[int, ...]) -> Tensor:
+        parameters, state, cls = unpatched_parameters(layer), layer.__dict__, type(layer)
+        if parameters is None or CAST_FORWARD in state or model_management.interrupt_processing:
+            result: Tensor = live(layer, input, shape)
+            return result
+        if (
+            state.get("comfy_cast_weights", cls.comfy_cast_weights)
+            or state.get("weight_function", cls.weight_function)
+            or state.get("bias_function", cls.bias_function)
+        ):
+            return promised(cls.forward_comfy_cast_weights(layer, input), site, shape, input.device)
+        weight: Any = parameters.get("weight")
+        if type(weight) not in PLAIN_TENSORS or "bias" not in parameters:
+            result = live(layer, input, shape)
+        elif not is_linear:
+            result = promised(layer._conv_forward(input, weight, parameters["bias"]), site, shape, input.device)
+        else:
+            linear = functional.linear
+            result = linear(input, weight, parameters["bias"])
+            if result.shape != shape or type(linear) is not BuiltinFunctionType or not result.is_contiguous():
+                result = promised(result, site, shape, input.device)
+        return result
+
+    return operation

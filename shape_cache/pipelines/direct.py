@@ -1,0 +1,33 @@
+"""A quick way through torch's own linear layer."""
+
+from __future__ import annotations
+
+from types import BuiltinFunctionType
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .. import stock
+from ..compiler import Operation, Site
+from ..compiler.modules import CALL_METHODS, unpatched_parameters
+from ..serving import PLAIN_TENSORS, promised
+
+
+def operation_for(site: Site, layer: nn.Module, live: Operation) -> Operation:
+    if site.autocast or not isinstance(layer, nn.Linear):
+        return live
+    if not stock.has_stock_methods(type(layer), CALL_METHODS, [nn.Linear]):
+        return live
+
+    def operation(layer: nn.Module, input: Tensor, shape: tuple[int, ...]) -> Tensor:
+        parameters = unpatched_parameters(layer)
+        if parameters is None or type(parameters.get("weight")) not in PLAIN_TENSORS or "bias" not in parameters:
+            result: Tensor = live(layer, input, shape)
+            return result
+        linear = functional.linear
+        result = linear(input, parameters["weight"], parameters["bias"])
+        if result.shape != shape or type(linear) is not BuiltinFunctionType or not result.is_contiguous():
+            return promised(result, site, shape, input.device)
+        return result
+
+    return operation

@@ -1,0 +1,80 @@
+"""Measures the model calls of a job, whatever compiles them."""
+
+import contextlib
+import time
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from .base import Node, around_sampling
+
+measured = {}  # of the last job
+
+
+def peak_bytes(work):
+    """The most that torch's allocator on the CPU held during `work`, beyond what it held before."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled, torch.no_grad():
+        work()
+    changes = [event for event in profiled.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return int(torch.tensor([event.nbytes() for event in sorted(changes, key=lambda e: e.start_ns())]).cumsum(0).max())
+
+
+class Measured(Node):
+    """For each step: the sampling thread's CPU time and the time on the clock, or else the peak memory."""
+
+    def run(self, model, memory=False):
+        def step(apply_model, call):
+            results, is_gpu = [], call["input"].is_cuda
+
+            def work():
+                results.append(apply_model(call["input"], call["timestep"], **call["c"]))
+
+            if not memory:
+                host, clock = time.thread_time(), time.perf_counter()
+                work()
+                measured["host"].append(time.thread_time() - host)
+                if is_gpu:
+                    torch.cuda.synchronize()
+                measured["seconds"].append(time.perf_counter() - clock)
+            elif is_gpu:
+                torch.cuda.reset_peak_memory_stats()
+                before = torch.cuda.memory_allocated()
+                work()
+                measured["bytes"].append(torch.cuda.max_memory_allocated() - before)
+            else:
+                measured["bytes"].append(peak_bytes(work))
+            return results[0]
+
+        def afresh(_):
+            measured.update(host=[], seconds=[], bytes=[])
+            return contextlib.nullcontext()
+
+        model = around_sampling(model, afresh)
+        model.set_model_unet_function_wrapper(step)
+        return (model,)
+
+
+class PlainOverride(Node):
+    """An attention override that changes nothing, and so costs what one like SageAttention's must."""
+
+    def run(self, model):
+        model = model.clone()
+        options = model.model_options["transformer_options"]
+        options["optimized_attention_override"] = lambda function, *args, **kwargs: function(*args, **kwargs)
+        return (model,)
+
+
+class RandomLora(Node):
+    """Of rank 16, on each of the blocks' linear layers."""
+
+    def run(self, model, seed=0, strength=1.0):
+        from comfy.weight_adapter import LoRAAdapter
+
+        generator, model, patches = torch.Generator().manual_seed(seed), model.clone(), {}
+        for path, layer in model.model.named_modules():
+            if "blocks." in path and hasattr(layer, "in_features"):
+                shapes = (layer.out_features, 16), (16, layer.in_features)
+                up, down = (torch.randn(shape, generator=generator) / shape[1] ** 0.5 / 2 for shape in shapes)
+                patches[f"{path}.weight"] = LoRAAdapter(set(), (up, down, 8.0, None, None, None))
+        model.add_patches(patches, strength)
+        return (model,)
