@@ -12,15 +12,18 @@ from torch.nn import functional
 from ..shape_cache import layers, stock
 from ..shape_cache.compiler import Operation, Site
 from ..shape_cache.compiler.modules import CALL_METHODS, unpatched_parameters
+from ..shape_cache.run import Run
 from ..shape_cache.serving import PLAIN_TENSORS, promised
+from . import gguf_layers
 from .weights import CAST_FORWARD, STOCK
 
 
-def operation_for(site: Site, layer: nn.Module, live: Operation) -> Operation:
+def operation_for(site: Site, layer: nn.Module, live: Operation, run: Run) -> Operation:
     kind = layers.layer_kind(layer).__name__
     if kind not in ("Linear", "Conv2d") or site.autocast or not stock.is_stock(ops, "run_every_op"):
         return live
-    if not stock.has_stock_methods(type(layer), CALL_METHODS, (getattr(STOCK, kind), getattr(nn, kind))):
+    known = [getattr(STOCK, kind), getattr(nn, kind)]
+    if not stock.has_stock_methods(type(layer), CALL_METHODS, known):
         return live
     is_linear = kind == "Linear"
 
@@ -47,4 +50,4 @@ def operation_for(site: Site, layer: nn.Module, live: Operation) -> Operation:
                 result = promised(result, site, shape, input.device)
         return result
 
-    return operation
+    return gguf_layers.operation_for(site, layer, operation, run, known)

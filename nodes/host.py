@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from comfy import cli_args, model_management, ops
+from comfy import cli_args, model_management, model_prefetch, ops
 from comfy.ldm.modules import attention as comfy_attention
 from torch import nn
 
@@ -55,7 +54,7 @@ class ComfyHost(Host):
         return weights.norm_state if self.manages(part) and layer_kind(part) in FUSED else None
 
     def layer(self, site: Site, layer: nn.Module, live: Operation, run: Run | None) -> Operation:
-        operation = direct.operation_for(site, layer, live) if run else live
+        operation = direct.operation_for(site, layer, live, run) if run else live
         return activations.before(operation, site) if site.kind in activations.KINDS else operation
 
     def unpatched_layer(self, layer: nn.Module) -> dict[str, Any]:
@@ -89,12 +88,15 @@ class ComfyHost(Host):
 
     def unrecorded(self) -> contextlib.AbstractContextManager[Any]:
         """ComfyUI after 0.33 records a model call's allocations, and replays them in the next."""
-        pause = getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", contextlib.nullcontext)
+        pause = getattr(model_prefetch, "pause_malloc_graph", contextlib.nullcontext)
         context: contextlib.AbstractContextManager[Any] = pause()
         return context
 
     def worker_setup(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
         return take_flags, (vars(cli_args.args),)
+
+    def after_failed_call(self) -> None:
+        model_prefetch.cleanup_prefetch_queues()
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return super().is_out_of_memory(error) or bool(model_management.is_oom(error))

@@ -54,7 +54,9 @@ def _compiling_class(cls: type) -> type:
             with (
                 jobs.working(self.shape_cache_node) as run,
                 intercepted(self.first_stage_model, run),
-                run.meter.model_call(torch.device(self.device), workload, workloads.setup(self.patcher, inputs)),
+                run.meter.model_call(
+                    torch.device(self.device), workload, workloads.setup(self.patcher, inputs), name.partition("_")[0]
+                ),
             ):
                 return method(self, *args, **kwargs)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -13,10 +14,12 @@ from ..shape_cache import layers, stock
 from ..shape_cache.compiler import Site
 from ..shape_cache.compiler.modules import CALL_METHODS, is_class_method, unpatched_parameters
 from ..shape_cache.compiler.opaque import fetch_weights
+from . import gguf_layers
 
 STOCK = ops.disable_weight_init
 CAST_FORWARD = "forward_comfy_cast_weights"
 _METHODS = (*CALL_METHODS, CAST_FORWARD)
+_PLAIN = (nn.Parameter, Tensor, type(None))
 _PAGED_LORAS = ("weight_lowvram_function", "bias_lowvram_function")
 # What dynamic VRAM keeps on a layer. It leads to the weights, and to the whole model's pinned memory.
 _PAGING = ("_v", "_v_weight", "_v_bias", "_v_signature", "_prefetch", "_pins", "_pin_state", *_PAGED_LORAS)
@@ -37,13 +40,19 @@ def stand_in(layer: nn.Module) -> type[nn.Module]:
 
 
 def _is_stock_norm(layer: nn.Module, kind: str) -> bool:
-    known = getattr(STOCK, kind), getattr(nn, kind)
+    if gguf_layers.is_quantised(layer):
+        return False
+    known = getattr(STOCK, kind), getattr(nn, kind), *gguf_layers.own_classes(type(layer))
     return stock.is_stock(ops, "run_every_op") and stock.has_stock_methods(type(layer), _METHODS, known)
 
 
 def code_of(layer: nn.Module) -> list[stock.Place]:
     is_norm = layers.layer_kind(layer) in layers.FUSED
-    return [(ops, "run_every_op"), *stock.places(type(layer), _METHODS if is_norm else CALL_METHODS)]
+    return [
+        (ops, "run_every_op"),
+        *stock.places(type(layer), _METHODS if is_norm else CALL_METHODS),
+        *gguf_layers.code_of(layer),
+    ]
 
 
 def is_patched(layer: nn.Module) -> bool:
@@ -53,12 +62,14 @@ def is_patched(layer: nn.Module) -> bool:
     )
 
 
-def norm_state(layer: nn.Module) -> tuple[bool, bool] | None:
+def norm_state(layer: nn.Module) -> Hashable:
     """All of the instance that its stand-in depends on."""
     parameters = unpatched_parameters(layer)
     if parameters is None or (CAST_FORWARD in layer.__dict__ and is_patched(layer)):
         return None
-    return parameters.get("weight") is None, parameters.get("bias") is None
+    weight, bias = parameters.get("weight"), parameters.get("bias")
+    is_plain = type(weight) in _PLAIN and type(bias) in _PLAIN
+    return weight is None, bias is None, not is_plain and gguf_layers.is_quantised(layer)
 
 
 def of_norm(layer: Any, site: Site) -> list[Tensor]:
@@ -73,7 +84,8 @@ def of_norm(layer: Any, site: Site) -> list[Tensor]:
     with ops.CastBiasWeightContext(layer, like, offloadable=True) as pair:
         # What was paged in, or sent through a stream's buffer, may be gone when the context ends.
         is_lent = "_v" in layer.__dict__ or layer.weight.device != site.device
-        return [weight.clone() if is_lent else weight for weight in pair if weight is not None]
+        found = [weight.as_subclass(Tensor) for weight in pair if weight is not None]
+        return [weight.clone() for weight in found] if is_lent else found
 
 
 def disguise(stand_in: Any, device: torch.device) -> None:

@@ -8,6 +8,7 @@ from comfy.patcher_extension import WrappersMP
 from torch import nn
 
 from ..shape_cache.compiler.modules import mapped_copy
+from ..shape_cache.fitting import compiled_if_need_be
 from ..shape_cache.settings import Settings
 from . import workloads
 from .interception import intercepted
@@ -43,9 +44,12 @@ def compiled_clone(patcher: Any, origin: Origin, settings: Settings) -> Any:
         )
         with (
             intercepted(model.diffusion_model, run, loaded),
-            run.meter.model_call(x.device, workload, workloads.setup(loaded, inputs.values(), options)),
+            run.meter.model_call(x.device, workload, workloads.setup(loaded, inputs.values(), options)) as step,
         ):
-            return executor(*args, **kwargs)
+            spare = [*map(_own_lists, args)], {name: _own_lists(value) for name, value in kwargs.items()}
+            return compiled_if_need_be(
+                run, step, lambda: executor(*args, **kwargs), lambda: executor(*spare[0], **spare[1])
+            )
 
     clone = patcher.clone()
     clone.set_attachments(_KEY, node)
@@ -53,6 +57,13 @@ def compiled_clone(patcher: Any, origin: Origin, settings: Settings) -> Any:
         clone.remove_wrappers_with_key(kind, _KEY)
         clone.add_wrapper_with_key(kind, _KEY, wrapper)
     return clone
+
+
+def _own_lists(value: Any) -> Any:
+    """A UNet takes the ControlNet's results out of their lists. ComfyUI writes to no tensor that a model call gets."""
+    if type(value) is not dict:
+        return value
+    return {name: item.copy() if type(item) is list else item for name, item in value.items()}
 
 
 def _drop_torch_compile(model_options: dict[str, Any]) -> bool:

@@ -14,6 +14,7 @@ from .workload import Workload
 Key = dict[str, str]
 # The ingredients that a job may change from call to call.
 STATE_INGREDIENTS = ("autocast", "default dtype", "matmul precision", "deterministic algorithms")
+WEIGHTS_SUFFIX = " weights"  # of the name of a region that unpacks them.
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class Header:
     @cached_property
     def id(self) -> str:
         return digest([self.key, self.graph, asdict(self.coverage), *[self.packages] * bool(self.packages)])
+
+    @property
+    def is_block(self) -> bool:
+        """Else it unpacks a kind of weight."""
+        return self.region_name.partition(" ")[2] != WEIGHTS_SUFFIX.strip()
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

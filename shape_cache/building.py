@@ -30,12 +30,14 @@ def build(run: Run, region: Region, call: Call) -> None:
         why = why_not_warm(run, region, call, own)
         why = why or ("it is still being built" if run.awaits_builds else "nothing has been built for it")
         raise Frozen(f"the model is frozen, and {why}", own.steps if own else None)
-    in_job = run.warming or not run.settings.background or run.settings.on_miss == "error"
+    in_job = run.builds_in_job(region)
     if in_job:  # else the worker looks, since that starts Inductor
         _check_machine(call)
     if failure := region.trace_failure(call):
         raise Miss(failure)
-    if sum(not bucket.header.favourite for bucket in region.buckets) >= run.settings.max_graphs and not run.favouring:
+    if sum(not bucket.header.favourite for bucket in region.buckets) >= run.settings.max_graphs and not run.favours(
+        region
+    ):
         own = own or (_trace_for_reason(run, region, call) if in_job else None)
         reason = f"it has reached max_graphs ({run.settings.max_graphs}), and {why_not_warm(run, region, call, own)}"
         raise OverLimit(reason, own.steps if own else None)
@@ -78,8 +80,8 @@ def _queue(run: Run, region: Region, call: Call, own: Trace | None) -> str:
 def _build_now(run: Run, region: Region, call: Call, known: list[Trace]) -> None:
     with run.doing("building", region):
         made = _make(run, region, call, build=True)
-    why = None if run.favouring else why_not_warm(run, region, call, made.trace)
-    region.traces = [*(other for other in region.traces if other not in known or run.favouring), made.trace]
+    why = None if run.favours(region) else why_not_warm(run, region, call, made.trace)
+    region.traces = [*(other for other in region.traces if other not in known or run.favours(region)), made.trace]
     if made.built is None:
         raise Miss(made.trace.failure)
     header = made.header()
@@ -118,13 +120,14 @@ def _make(run: Run, region: Region, call: Call, *, build: bool) -> Made:
 
 def _order(run: Run, region: Region, call: Call) -> Order:
     unbacked, obstacle = [], None
-    if run.settings.unbacked and call.batch is not None and not run.favouring:
+    if run.policy_for(region).unbacked and call.batch is not None and not run.favours(region):
         obstacle = region.backed_because or unbacked_obstacle(call.batch)
         unbacked = [] if obstacle else _batched_leaves(region, call)
     return Order(
-        *(region.key, region.name, call.host, run.settings.policy, call.ambient, call.shapes),
-        *(call.scratch(run.settings.scope), unbacked, obstacle, run.meter.workload),
-        favourite=run.favouring,
+        *(region.key, region.name, call.host, run.policy_for(region), call.ambient, call.shapes),
+        *(call.scratch(run.settings.scope), unbacked, obstacle, run.meter.workload if region.is_block else None),
+        favourite=run.favours(region),
+        exact_rounding=not region.is_block,
     )
 
 

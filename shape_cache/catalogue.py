@@ -81,7 +81,7 @@ class Catalogue:
                 | ({"bytes": file.bytes, "pinned": file.pinned} if (file := files.get(header.id)) else {})
                 for header in members
             ]
-            usable = [header for header in members if not obstacles[header.id]]
+            usable = [header for header in members if header.is_block and not obstacles[header.id]]
             built = {header.key["region"] for header in usable}
             policies[policy] = {
                 "policy": asdict(policy),

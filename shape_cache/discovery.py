@@ -21,6 +21,7 @@ class RegionPlan:
     name: str
     class_name: str
     paths: tuple[str, ...]  # of its blocks; "" is the model itself
+    is_block: bool = True  # else it unpacks a kind of weight, for the blocks' layers
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +15,11 @@ from .discovery import RegionPlan
 from .errors import Miss, Unrepeatable
 from .execution import run_live
 from .lanes import take_lane
+from .pacing import place_of
 from .region import Region
 from .restoring import restore
 from .run import Run
+from .timing import paced
 
 
 def dispatch(
@@ -29,6 +32,29 @@ def dispatch(
     objection: str | None = None,
 ) -> Any:
     """`objection` is the adapter's reason to run this block eagerly, if it has one."""
+    step = run.meter.current()
+    pace = step.case.paces.get(place_of(plan.id, args, kwargs)) if step and not objection else None
+    if step is None or pace is None:
+        return _decide(run, plan, block, forward, args, kwargs, objection)
+    compiled, verdict = step.compiled, pace.verdict
+    if (verdict and not verdict.is_slower) or step.case.needs_compiling or not run.may_choose_eager:
+        result = _decide(run, plan, block, forward, args, kwargs, None)
+    else:
+        usual = functools.partial(_decide, run, plan, block, forward, args, kwargs, None)
+        result = paced(run, plan.name, step, pace, usual, lambda: forward(*args, **kwargs))
+    run.meter.paced[pace] += step.compiled - compiled
+    return result
+
+
+def _decide(
+    run: Run,
+    plan: RegionPlan,
+    block: nn.Module,
+    forward: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    objection: str | None,
+) -> Any:
     region = call = None
     try:
         lanes = None if objection else run.lanes.get(plan.id)
@@ -38,11 +64,7 @@ def dispatch(
         region = run.region(plan, call)
         if objection:
             raise Miss(objection)
-        run.recall_frozen_miss(region, call)
-        call.check(run.settings.scope)
-        with run.remembering_misses(region, call):
-            result = run_live(run, region, call)
-            return _run_cold(run, region, call) if result is REJECTED else result
+        return serve(run, region, call)
     except Exception as error:
         if isinstance(error, Unrepeatable) or run.model.host.must_raise(error):
             raise
@@ -53,6 +75,15 @@ def dispatch(
         if region:
             region.forget_trace_failures()  # the call itself was wrong, which says nothing about the block
         raise
+
+
+def serve(run: Run, region: Region, call: Call) -> Any:
+    """The long way. Raises Miss."""
+    run.recall_frozen_miss(region, call)
+    call.check(run.settings.scope)
+    with run.remembering_misses(region, call):
+        result = run_live(run, region, call)
+        return _run_cold(run, region, call) if result is REJECTED else result
 
 
 def _run_cold(run: Run, region: Region, call: Call) -> Any:

@@ -20,7 +20,8 @@ from .region import Bucket, Region
 from .run import Run
 from .serving import operations_for, owners_for
 from .stash import Stash
-from .verification import Unverified, mismatch
+from .timing import note_served
+from .verification import NoRoom, Unverified, mismatch, shortened
 
 Way = Binding | Trace  # from a call to a bucket's graph
 
@@ -61,7 +62,8 @@ def _use(run: Run, region: Region, bucket: Bucket, program: Program, way: Way, c
         if shared := [other for other, its in call.tensors.items() if its is not tensor and overlap(tensor, its)]:
             raise Miss(f"it overwrites {name}, which shares memory with {shared[0]}")
     # An unbacked graph was traced as if the batch were not 1, so batch 1 gets a check of its own.
-    if run.settings.verify and (call.batch == 1) not in bucket.verified and bucket not in run.unverified_buckets:
+    is_checked = (call.batch == 1) in bucket.verified or bucket in run.unverified_buckets
+    if run.settings.verify and region.is_block and not is_checked:  # a weight is compared with the host's instead
         _verify(run, region, bucket, program, way, call)
     # Even the last kernels can fail at sizes that they have never met.
     is_new = call.signature not in bucket.proven and not call.is_captured
@@ -73,34 +75,44 @@ def _use(run: Run, region: Region, bucket: Bucket, program: Program, way: Way, c
             result = _execute(program, operations, way, call)
     except Exception as error:
         if stash:
-            stash.put_back()
+            stash.put_back(overwritten)
         raise failed(run, region, bucket, call, error, can_undo=is_new or not overwritten) from None
     bucket.prove(call)
     if bucket.unsaved:
         _save(run, region, bucket, program)
     if isinstance(way, Binding) and not (run.warming or torch.is_grad_enabled() or call.is_captured):
         open_lane(run, region, bucket, way, call, operations)
+    note_served(run, region, bucket, call)
     bucket.hits += 1
-    run.meter.count(compiled=True)
+    if region.is_block:
+        run.meter.count(compiled=True)
     return result
 
 
 def _verify(run: Run, region: Region, bucket: Bucket, program: Program, way: Way, call: Call) -> None:
     def compiled(copy: Call) -> Any:
-        if not (way.accepts(copy.shared_frame) and bucket.header.coverage.covers(copy.shapes)):
+        if not way.accepts(copy.shared_frame):
             raise Unverified("torch's guards reject a copy of the call")
         result = _execute(program, operations_for(program.sites, copy, None), way, copy)
         bucket.prove(copy)
         return result
 
+    def compared(call: Call) -> str | None:
+        difference = mismatch(call, compiled)
+        # A quantised layer computes with a LoRA in full precision when it is paged in, and rounded after that.
+        return mismatch(call, compiled) if difference and call.host.manages_weights else difference
+
     if call.is_captured:
         return
     try:
         with run.meter.waiting(), run.doing("verifying", region), run.unrecorded():
-            difference = mismatch(call, compiled, way.overwrites.inputs.values())
-            if difference and call.host.manages_weights:
-                # A quantised layer computes with a LoRA in full precision when it is paged in, and rounded after that.
-                difference = mismatch(call, compiled, way.overwrites.inputs.values())
+            try:
+                difference = compared(call)
+            except NoRoom:
+                shorter = shortened(call)
+                if shorter is None or not bucket.header.coverage.covers(shorter.shapes):
+                    raise
+                difference = compared(shorter)
     except Unverified as cause:
         run.unverified_buckets.add(bucket)
         run.note(f"The bucket of {region.name} ran unverified: {cause}. The next job tries again.")

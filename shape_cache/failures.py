@@ -34,8 +34,7 @@ def failed(run: Run, region: Region, bucket: Bucket, call: Call, error: Exceptio
 
 def explained(run: Run, region: Region, bucket: Bucket, call: Call, error: Exception) -> str:
     """The reason for an eager call. An error that belongs to the host is raised again."""
-    if isinstance(error, LateFailure) and isinstance(error.__cause__, Exception):
-        error = error.__cause__
+    error = LateFailure.cause_of(error)
     if call.host.must_raise(error):
         raise error
     return str(error) if isinstance(error, Miss) else _set_aside(run, region, bucket, error)

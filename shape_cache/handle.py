@@ -17,9 +17,8 @@ from torch import nn
 
 from .caches import Caches
 from .errors import SettingError
-from .host import Host
 from .job import Job, Part, attach, builder
-from .pipelines import around_calls, is_pipeline, parts_of
+from .pipelines import around_calls, host_for, is_pipeline, parts_of
 from .report import Report
 from .run import Run, finish
 from .settings import Settings
@@ -56,7 +55,7 @@ def compile(
         if not isinstance(value, bool) or (value and not is_pipeline(module)):
             raise SettingError(f"{name} must be True or False, and True only with a pipeline.")
     checked, pipeline = Settings.named(settings), module if is_pipeline(module) else None
-    parts = parts_of(pipeline, vae=vae, controlnet=controlnet) if pipeline else [Part(module, Host())]
+    parts = parts_of(pipeline, vae=vae, controlnet=controlnet) if pipeline else [Part(module, host_for(module))]
     owned = [module, *(part.module for part in parts)]
     for earlier in filter(None, (_handles[owner]() for owner in owned if owner in _handles)):
         earlier.remove()

@@ -128,6 +128,9 @@ class Host:
         """A function, and its arguments, that a build worker calls before it imports any of the host's models."""
         return None
 
+    def after_failed_call(self) -> None:
+        """Clears up after a model call that has raised, and is about to be made again."""
+
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, (torch.OutOfMemoryError, MemoryError))
 

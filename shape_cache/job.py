@@ -16,8 +16,10 @@ from .background.builder import Builder, Schedule
 from .caches import Caches
 from .discovery import RegionPlan
 from .dispatch import dispatch
+from .fitting import compiled_if_need_be, may_run_eagerly
 from .host import Host
 from .interception import Interceptor
+from .layout import is_too_broadcast
 from .model import ModelCache
 from .report import Report
 from .run import Run
@@ -65,11 +67,22 @@ def attach(part: Part, cache: ModelCache, joining: Joining) -> list[Interceptor]
     """They are to be removed last to first."""
     label = part.label
 
-    def call_model(_: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        devices = (value.device for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))
-        device, workload = next(devices, torch.device("cpu")), cache.host.workload(args, kwargs)
-        with joining(True) as job, job.run_of(cache, label).meter.model_call(device, workload, label):
-            return forward(*args, **kwargs)
+    def call_model(
+        module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+        device = tensors[0].device if tensors else torch.device("cpu")
+        setup = label, *((tensor.shape, tensor.dtype) for tensor in tensors)
+        half = None if module is part.module else type(module).__name__
+        with joining(True) as job:
+            run = job.run_of(cache, label)
+            with run.meter.model_call(device, cache.host.workload(args, kwargs), setup, half) as step:
+                if part.kind == "vae" or not may_run_eagerly(run, step):
+                    return forward(*args, **kwargs)
+                spare = [*map(_spare, args)], {name: _spare(value) for name, value in kwargs.items()}
+                return compiled_if_need_be(
+                    run, step, lambda: forward(*args, **kwargs), lambda: forward(*spare[0], **spare[1])
+                )
 
     def call_block(plan: RegionPlan, *call: Any) -> Any:
         with joining(False) as job:  # it may be reached past the model's `forward`. One block must not end a warm-up
@@ -84,3 +97,10 @@ def attach(part: Part, cache: ModelCache, joining: Joining) -> list[Interceptor]
         ),
         *(Interceptor(module, call_model) for module in (part.module, *(halves if part.kind == "vae" else ()))),
     ]
+
+
+def _spare(value: Any) -> Any:
+    """An argument as it is now, whatever the model then does to it."""
+    if isinstance(value, torch.Tensor):
+        return value if is_too_broadcast(value) else value.clone()
+    return value.copy() if type(value) in (list, dict) else value

@@ -55,7 +55,8 @@ def take_lane(
             with run.remembering_misses(lane.region, call):
                 raise failed(run, lane.region, lane.bucket, call, error, can_undo=not lane.overwrites) from None
         lane.bucket.hits += 1
-        run.meter.count(compiled=True)
+        if lane.region.is_block:
+            run.meter.count(compiled=True)
         return lane.shortcut.leave(outputs, given)
     return REJECTED
 

@@ -27,9 +27,8 @@ def standard_alias(tensor: Tensor) -> Tensor:
     tensor was made in inference mode. None of these may split a bucket.
     """
     tensor = dense(tensor)
-    storage = tensor.untyped_storage()
-    if offset := tensor.storage_offset():
-        storage = storage[int(offset) * tensor.element_size() :]  # which shares the memory
+    # A slice is a storage of its own on the same memory. Dynamo takes two tensors on one storage for overwritten.
+    storage = tensor.untyped_storage()[int(tensor.storage_offset()) * tensor.element_size() :]
     return tensor.new_empty(0).set_(storage, 0, tensor.shape, [])
 
 

@@ -33,6 +33,7 @@ class Order:
     backed_because: str | None
     workload: Workload | None
     favourite: bool
+    exact_rounding: bool
 
     def backed(self, failure: str) -> Order:
         return replace(self, unbacked=[], backed_because=f"with an unbacked one {failure}")
@@ -72,7 +73,7 @@ def make(order: Order, frame: Callable[[], Frame], *, build: bool = True) -> Mad
     start = time.perf_counter()
 
     def attempt(order: Order) -> Made:
-        tuning = order.host.tuning(order.ambient.device)
+        tuning = replace(order.host.tuning(order.ambient.device), exact_rounding=order.exact_rounding)
         trace = Trace(policy_for(order.policy, order.favourite), order.scratch, tuning=tuning)
         built = trace.record(frame(), order.shapes, order.unbacked, build=build)
         return Made(order, trace, built, time.perf_counter() - start)

@@ -6,13 +6,14 @@ import contextlib
 import logging
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
 
+from .pacing import Case, Pace, Paces
 from .record import RunRecord
 from .speeds import Speeds
 from .stopwatch import Stopwatch
@@ -21,61 +22,85 @@ from .workload import Workload
 log = logging.getLogger("shape_cache")
 
 _KEPT_SIZES = 16
+_KNOWN_SHARE = 0.8  # of a run's compiled calls must have been timed, or it is given no speed
 
 
 @dataclass
-class _ModelCall:
+class ModelCall:
     meter: Meter
+    device: torch.device
     workload: Workload | None
     setup: Hashable
+    half: str | None  # of a VAE: its encoder and its decoder are timed apart
+    case: Case
+    is_timed: bool
     compiled: int = 0
     eager: int = 0
     waited: float = 0.0
+    was_eager_by_choice: bool = False  # in a call for which a bucket could have been used or built
 
 
-_current: ContextVar[_ModelCall | None] = ContextVar("model call", default=None)
+_current: ContextVar[ModelCall | None] = ContextVar("model call", default=None)
 
 
 class Meter:
-    def __init__(self, record: RunRecord, speeds: Speeds) -> None:
-        self._record, self._speeds = record, speeds
+    def __init__(self, record: RunRecord, speeds: Speeds, paces: Paces) -> None:
+        self._record, self._speeds, self._paces = record, speeds, paces
         self._lock = threading.Lock()
-        self._unread: deque[tuple[_ModelCall, Stopwatch]] = deque()
+        self._unread: deque[tuple[ModelCall, Stopwatch]] = deque()
+        self.paced: defaultdict[Pace, int] = defaultdict(int)  # compiled calls
 
     @property
     def workload(self) -> Workload | None:
         """That of the model call which this thread is in."""
-        call = self._call()
+        call = self.current()
         return call.workload if call else None
 
     @contextlib.contextmanager
-    def model_call(self, device: torch.device, workload: Workload | None, setup: Hashable = None) -> Iterator[None]:
+    def model_call(
+        self, device: torch.device, workload: Workload | None, setup: Hashable = None, half: str | None = None
+    ) -> Iterator[ModelCall]:
         """One step of a denoiser, or one decode. `setup` is all else that the adapter knows to change its time."""
-        if self._call():  # as when a decode falls back on a tiled one
-            yield
+        if outer := self.current():  # as when a decode falls back on a tiled one
+            yield outer
             return
         with self._lock:
             if workload and str(workload) not in self._record.sizes and len(self._record.sizes) < _KEPT_SIZES:
                 self._record.sizes.append(str(workload))
-        call = _ModelCall(self, workload, setup)
         watch = Stopwatch(device) if Stopwatch.works_on(device) else None
+        call = ModelCall(
+            self, device, workload, setup, half, self._paces.case((device, workload, setup, half)), bool(watch)
+        )
         token = _current.set(call)
         try:
-            yield
+            yield call
         finally:
             _current.reset(token)
+        call.case.calls, call.case.was_compiled = call.case.calls + 1, not call.eager
         if watch and (call.compiled or call.eager):  # a step cache may have skipped all blocks
             watch.stop()
             self._unread.append((call, watch))
             self.read_clocks(wait=False)
+            if device.type != "cpu":  # torch's own peak leaves out paged weights, and is not ours to reset
+                free, total = torch.get_device_module(device).mem_get_info(device)
+                self._record.peak_vram_bytes = max(self._record.peak_vram_bytes or 0, total - free)
 
     def count(self, *, compiled: bool) -> None:
+        call = self.current()
         with self._lock:
-            self._record.compiled_calls += compiled
-            self._record.eager_calls += not compiled
-        if call := self._call():
+            if compiled:
+                self._record.compiled_calls += 1
+            else:
+                self._record.eager_calls += 1
+        if call:
             call.compiled += compiled
             call.eager += not compiled
+
+    def count_timed(self, call: ModelCall) -> None:
+        """A block call that ran eagerly only in order to be timed."""
+        with self._lock:
+            self._record.timed_calls += 1
+        call.eager += 1
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
@@ -86,7 +111,7 @@ class Meter:
             seconds = time.perf_counter() - start
             with self._lock:
                 self._record.wait_seconds += seconds
-            if call := self._call():
+            if call := self.current():
                 call.waited += seconds
 
     def read_clocks(self, *, wait: bool = True) -> None:
@@ -96,16 +121,32 @@ class Meter:
                 while self._unread and (wait or self._unread[0][1].ready):
                     call, watch = self._unread.popleft()
                     self._add(call, max(watch.seconds() - call.waited, 0.0))
+                for pace in [pace for pace in self.paced.copy() if pace.unread]:
+                    pace.read(wait=wait)
             except RuntimeError:  # the device has failed, which is the job's to report
                 log.debug("A model call could not be timed", exc_info=True)
                 self._unread.clear()
+            if wait:
+                self._record.speed = self._speed()
 
-    def _add(self, call: _ModelCall, seconds: float) -> None:
+    def _speed(self) -> float | None:
+        """The model calls' time with what the compiled calls have saved, over their time."""
+        record, known, saved = self._record, 0, 0.0
+        for pace, calls in self.paced.copy().items():
+            if verdict := pace.verdict:
+                known += calls
+                saved += calls * (verdict.eager - verdict.compiled) * pace.elements / verdict.elements
+        seconds = record.compiled_seconds + record.mixed_seconds + record.eager_seconds
+        if not known or known < _KNOWN_SHARE * record.compiled_calls or min(seconds, seconds + saved) <= 0:
+            return None
+        return round((seconds + saved) / seconds, 2)
+
+    def _add(self, call: ModelCall, seconds: float) -> None:
         path = "mixed" if call.compiled and call.eager else "compiled" if call.compiled else "eager"
         vars(self._record)[f"{path}_seconds"] += seconds
         if call.workload and path != "mixed" and seconds:
             self._speeds.add(call.workload, (call.setup, call.compiled + call.eager), path, seconds)
 
-    def _call(self) -> _ModelCall | None:
+    def current(self) -> ModelCall | None:
         call = _current.get()
         return call if call and call.meter is self else None

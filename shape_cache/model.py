@@ -14,6 +14,7 @@ from .environment import Ambient
 from .errors import summary
 from .host import Host
 from .notes import Notes
+from .pacing import Paces
 from .packages import package_changes
 from .region import Bucket, Region
 from .settings import Policy, Settings
@@ -31,6 +32,7 @@ class ModelCache:
         self.labels: set[str] = set()  # file names seen with this hash
         self.unusable: dict[str, str] = {}  # by id: why an intact bucket is not restored again
         self.speeds = Speeds()
+        self.paces = self._new_paces()
         self.last_settings: Settings | None = None  # of its latest run, if there was one since it was removed
         self.used_at = 0.0
         self._saving = threading.Lock()
@@ -61,7 +63,7 @@ class ModelCache:
         region = self._regions.get((plan.id, ambient))
         if region is None:
             key = {**self.install_key(ambient), "region": plan.id, **ambient.state()}
-            region = self._regions.setdefault((plan.id, ambient), Region(plan.name, key))
+            region = self._regions.setdefault((plan.id, ambient), Region(plan.name, key, is_block=plan.is_block))
         return region
 
     def has(self, region: Region) -> bool:
@@ -132,11 +134,24 @@ class ModelCache:
         """The next run starts as the first did."""
         self._regions, self.unusable, self._unstored, self.last_settings = {}, {}, {}, None
         self.speeds.clear()
+        self.paces = self._new_paces()
+
+    def _new_paces(self) -> Paces:
+        store, model_hash = self.store, self.plan.model_hash
+        return Paces(lambda: store.read_notes(model_hash).timings)
 
     def unsaved_notes(self) -> Notes:
         hits = {bucket.header.id: bucket.hits - bucket.saved_hits for bucket in self.live_buckets()}
-        regions = {self.policy.scope: len({id for id, _ in list(self._regions)})}
-        return Notes(self.plan.model_name, self.part, sorted(self.labels.copy()), self.used_at, hits, regions)
+        regions = {self.policy.scope: len({id for (id, _), region in self._regions.copy().items() if region.is_block})}
+        return Notes(
+            self.plan.model_name,
+            self.part,
+            sorted(self.labels.copy()),
+            self.used_at,
+            hits,
+            regions,
+            self.paces.to_json(),
+        )
 
     def save_notes(self, *, built: bool = False) -> None:
         if (buckets := self.live_buckets()) or built:

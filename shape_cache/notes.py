@@ -1,4 +1,4 @@
-"""What the store remembers about a model for people to read. No job depends on it, so it may be lost or stale."""
+"""What the store remembers about a model besides its buckets. It may be lost or stale."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 _KEPT_LABELS = 100
+_KEPT_TIMINGS = 512
 
 
 @dataclass
@@ -16,6 +17,7 @@ class Notes:
     used_at: float = 0.0
     hits: dict[str, int] = field(default_factory=dict)  # by bucket id
     regions: dict[str, int] = field(default_factory=dict)  # by scope: how many its jobs have called
+    timings: dict[str, list[Any]] = field(default_factory=dict)  # verdicts as in `pacing`, the latest last
 
     @classmethod
     def from_json(cls, data: Any) -> Notes:
@@ -29,6 +31,7 @@ class Notes:
             {name: count for name, count in counts.items() if type(count) is int and count >= 0}
             for counts in (notes.hits, notes.regions)
         )
+        notes.timings = {name: values for name, values in notes.timings.items() if _is_verdict(values)}
         notes.used_at = notes.used_at if 0 <= notes.used_at < 2**40 else 0.0
         return notes
 
@@ -36,7 +39,15 @@ class Notes:
         self.architecture, self.part = newer.architecture, newer.part
         self.labels = [*(label for label in self.labels if label not in newer.labels), *newer.labels][-_KEPT_LABELS:]
         self.used_at = max(self.used_at, newer.used_at)
+        latest = sorted((self.timings | newer.timings).items(), key=lambda item: item[1][-1])
+        self.timings = dict(latest[-_KEPT_TIMINGS:])
         for scope, count in newer.regions.items():
             self.regions[scope] = max(self.regions.get(scope, 0), count)
         for id, count in newer.hits.items():
             self.hits[id] = self.hits.get(id, 0) + count
+
+
+def _is_verdict(values: Any) -> bool:
+    if not isinstance(values, list) or list(map(type, values)) != [float, float, int, bool, float]:
+        return False
+    return all(0 < value < 2**62 for value in values if type(value) is not bool)

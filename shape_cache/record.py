@@ -42,10 +42,13 @@ class RunRecord:
     queued_builds: bool = False  # whether it has left builds to the background, none of which has failed
     compiled_calls: int = 0
     eager_calls: int = 0
+    timed_calls: int = 0  # that ran eagerly only in order to be timed
     wait_seconds: float = 0.0
     compiled_seconds: float = 0.0  # in model calls whose blocks all ran compiled, less their waits
     mixed_seconds: float = 0.0
     eager_seconds: float = 0.0
+    speed: float | None = None  # of its model calls, against eager
+    peak_vram_bytes: int | None = None
     activity: Activity | None = None
     sizes: list[str] = field(default_factory=list)
     reasons: list[str] = field(default_factory=list)
@@ -67,6 +70,13 @@ class RunRecord:
 
     def summary(self) -> str:
         """A few words for someone who has never heard of a guard or a symbol."""
+        return self._outcome() + (f"; {self._gain()}" if self.speed and self.state != "failed" else "")
+
+    def _gain(self) -> str:
+        """No finer than a handful of timed calls can tell."""
+        return f"about {self.speed:.1f}x as fast as uncompiled".replace("about 1.0x as", "about as")
+
+    def _outcome(self) -> str:
         causes = {miss.outcome: miss.cause for miss in reversed(self.misses.copy())}  # the first of each
         if "stopped" in causes:
             return f"stopped: {causes['stopped']}"
@@ -90,4 +100,5 @@ class RunRecord:
             f"{self.built} built, {self.restored} restored; waited {self.wait_seconds:.1f} s."
         )
         model = f"{self.architecture} ({node}{self.model_hash[:8]}{flags})"
-        return " ".join([f"Shape Cache: {model}: {counts}", *self.reasons])
+        gain = [f"It ran {self._gain()}."] if self.speed else []
+        return " ".join([f"Shape Cache: {model}: {counts}", *gain, *self.reasons])

@@ -63,8 +63,8 @@ class Case(Protocol):
 class Region:
     """Changes are made under `lock`, and replace the lists, so that readers need no lock."""
 
-    def __init__(self, name: str, key: Key) -> None:
-        self.name, self.key = name, key
+    def __init__(self, name: str, key: Key, *, is_block: bool = True) -> None:
+        self.name, self.key, self.is_block = name, key, is_block
         self.lock = threading.RLock()
         self.traces: list[Trace] = []
         self.backed_because: str | None = None  # why an unbacked batch is not tried again

@@ -67,7 +67,7 @@ def _trace_like(run: Run, region: Region, call: Call, header: Header) -> None:
     if earlier and region.spare_traces <= 0:
         raise Miss("something that it reads keeps changing, so it is not traced again")
     trace = Trace(
-        policy_for(run.settings.policy, header.favourite), call.scratch(run.settings.scope), made_for=header.id
+        policy_for(run.policy_for(region), header.favourite), call.scratch(run.settings.scope), made_for=header.id
     )
     try:
         with run.doing("restoring", region):

@@ -23,7 +23,7 @@ from .misses import MissRecord
 from .model import ModelCache
 from .record import Activity, RunRecord
 from .region import Bucket, Region
-from .settings import Settings
+from .settings import ANY_SIZE, Policy, Settings
 from .store import Listing
 from .trie import Step
 from .warmup import Warmup
@@ -47,9 +47,12 @@ class Run:
         self.last_miss: str | None = None
         self.favouring = False  # in a warm-up of a favourite size, only a favourite bucket will do
         self.record = RunRecord(model.plan.model_hash, model.plan.model_name, settings, **origin)
-        self.meter = Meter(self.record, model.speeds)
+        self.meter = Meter(self.record, model.speeds, model.paces)
+        self.may_choose_eager = not warming and settings.on_miss == "eager"
+        self._must_compile = False
         model.last_settings, model.used_at = settings, self.record.started_at
         self.lanes: dict[str, list[Lane]] = {}  # by the region's id
+        self.not_unpacked: set[Hashable] = set()  # the kinds of weight that are left to the host
         self.failed_buckets: dict[Bucket, str] = {}
         self.unverified_buckets: set[Bucket] = set()  # not compared again in this run
         self.warmup: Warmup | None = None
@@ -85,7 +88,19 @@ class Run:
     def candidates(self, region: Region, call: Call) -> list[Bucket]:
         """The buckets that cover the call, favourites first."""
         buckets = region.covering(call)
-        return [bucket for bucket in buckets if bucket.header.favourite] if self.favouring else buckets
+        return [bucket for bucket in buckets if bucket.header.favourite] if self.favours(region) else buckets
+
+    def favours(self, region: Region) -> bool:
+        return self.favouring and region.is_block
+
+    def policy_for(self, region: Region) -> Policy:
+        """One bucket unpacks all weights of a kind, whatever the node says of picture sizes."""
+        return self.settings.policy if region.is_block else ANY_SIZE
+
+    def builds_in_job(self, region: Region) -> bool:
+        """Another quantisation costs no wait, unless the job is waiting for builds anyway."""
+        waits = not self.settings.background or self.settings.on_miss == "error" or self._must_compile
+        return self.warming or (waits and (region.is_block or self.record.built > 0))
 
     def is_first_trial(self, bucket: Bucket) -> bool:
         """Whether the bucket was built in the background and has yet to serve a real call."""
@@ -96,6 +111,14 @@ class Run:
         self.counts = False
         if self.warmup:
             self.warmup.restart()
+
+    def compile_from_now_on(self) -> None:
+        """For a job that does not fit uncompiled. It waits for its builds, or takes those that have come."""
+        with self._lock:
+            self._must_compile, self.began = True, self.model.ledger.now()
+            self._misses.clear()
+            self._listings.clear()
+        self.note("The job ran out of memory uncompiled, so its step was run again, compiled.")
 
     def queued(self) -> Batch:
         with self._lock:
@@ -158,7 +181,9 @@ class Run:
         """Shows what the job is waiting for."""
         with self._lock:
             number = self._waited_for.setdefault(region.name, len(self._waited_for) + 1)
-            activity = self.record.activity = Activity(phase, region.name, number, len(self.model.plan.regions))
+            activity = self.record.activity = Activity(
+                phase, region.name, number, max(len(self.model.plan.regions), number)
+            )
         if phase == "building":
             log.info("Shape Cache is building %s (%d of %d).", region.name, number, activity.regions)
         try:
@@ -217,6 +242,8 @@ class Run:
                 f"Set on_miss to 'eager' to run it uncompiled, or {remedy} to build it."
             ) from None
         self.meter.count(compiled=False)
+        if isinstance(error, Queued) and (step := self.meter.current()):
+            step.was_eager_by_choice = True
         self.last_miss = f"{name} ran eagerly: {miss}"
         self.note(f"{self.last_miss}.")
 

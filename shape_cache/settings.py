@@ -38,6 +38,9 @@ class Policy:
         return cls(**{name: switches.get(word, word) for name, word in words.items()})
 
 
+ANY_SIZE = Policy(dynamic=True, unbacked=False, duck_shape=False, size_oblivious=False, scope="blocks", mode="default")
+
+
 @dataclass(frozen=True)
 class Settings:
     dynamic: bool = True

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy
 import torch
@@ -22,7 +22,9 @@ class Stash:
         self._tensors = tensors
         self.copies = {name: stashed(tensor) for name, tensor in tensors.items()}
 
-    def put_back(self) -> None:
-        with torch.no_grad():
-            for name, tensor in self._tensors.items():
-                tensor.copy_(self.copies[name])
+    def put_back(self, names: Iterable[str]) -> None:
+        with torch.inference_mode():  # in which any tensor may be written to
+            for name in names:
+                tensor = self._tensors[name]
+                if tensor.nbytes <= tensor.untyped_storage().nbytes():  # a broadcast one cannot have been written to
+                    tensor.copy_(self.copies[name])

@@ -1,7 +1,8 @@
-"""Compares a bucket with eager on copies of a call.
+"""Compares a bucket with eager, in no more of the device's memory than the block itself takes.
 
 Both sides run without the patches on layers and attention. Those lie outside the graph, so the graph is the same,
-and a patch that keeps state sees only the real call.
+and a patch that keeps state sees only the real call. They run one after the other on the call's own tensors, while
+copies of those, and what is to be compared, wait in main memory.
 """
 
 from __future__ import annotations
@@ -9,19 +10,22 @@ from __future__ import annotations
 import contextlib
 import math
 import random
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .call import Call
+from .compiler import LateFailure
 from .errors import summary
 from .leaves import leaves
+from .stash import Stash, stashed
 
 # The error allowed, as a share of what the block adds to its input, by the coarsest dtype in the call.
 TOLERANCE = {torch.float64: 1e-6, torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _ROUNDING_STEPS = 4  # allowed besides, in units of the result's own precision
+_FEW_TOKENS = 512
 _CHUNK = 2**20  # elements compared at a time, so that the comparison needs no tensor of the result's size
 
 
@@ -29,36 +33,56 @@ class Unverified(Exception):
     """The comparison could not be made, which says nothing against the bucket."""
 
 
-def mismatch(call: Call, compiled: Callable[[Call], Any], overwritten: Collection[str]) -> str | None:
+class NoRoom(Unverified):
+    pass
+
+
+def mismatch(call: Call, compiled: Callable[[Call], Any]) -> str | None:
     """How `compiled` differs from eager on this call, if it does. The call and the random state stay as they are."""
     try:
         with torch.no_grad():
-            expected = _eager(call.unpatched())  # one for each side, since eager may write to its options
-            copy = call.unpatched().with_tensors(lambda name, tensor: tensor.clone() if name in overwritten else tensor)
-            with _same_random_state(call.device):
-                actual = {**leaves(compiled(copy), "result"), **copy.tensors}
+            before = Stash(call.tensors)
+            expected = _outcome(call, before, _eager)
+            actual = _outcome(call, before, compiled)
             return _first_difference(call, actual, expected)
     except Exception as error:
-        if call.host.is_out_of_memory(error):
-            raise Unverified("there was no memory for the comparison") from None
-        raise
+        if not call.host.is_out_of_memory(LateFailure.cause_of(error)):
+            raise
+    raise NoRoom("there was no memory for the comparison")
 
 
-def _eager(call: Call) -> dict[str, Any]:
-    """Eager's result, and its arguments afterwards."""
-    copy = call.with_tensors(lambda _, tensor: tensor.clone())
+def shortened(call: Call) -> Call | None:
+    """The same call on the first of its tokens, for a job that fits only compiled."""
+    longest = max((size for tensor in call.tensors.values() for size in tensor.shape[:-1]), default=0)
+    if longest < 2 * _FEW_TOKENS:
+        return None
+
+    def first(_: str, tensor: Tensor) -> Tensor:
+        return tensor[tuple(slice(_FEW_TOKENS if size == longest else None) for size in tensor.shape[:-1])].clone()
+
+    return call.with_tensors(first)
+
+
+def _outcome(call: Call, before: Stash, run: Callable[[Call], Any]) -> dict[str, Any]:
+    """The result, and the arguments afterwards. Each side has its own options, since eager may write to them."""
+    changed = list(call.tensors)
     try:
         with _same_random_state(call.device):
-            result = copy.eager()
+            result = leaves(run(call.unpatched().with_tensors(lambda _, tensor: tensor)), "result")
+        changed = [name for name, tensor in call.tensors.items() if not _equal(tensor, before.copies[name])]
+        after = {**result, **{name: call.tensors[name] for name in changed}}
+        return before.copies | {name: stashed(leaf) for name, leaf in after.items() if isinstance(leaf, Tensor)}
+    finally:
+        before.put_back(changed)
+
+
+def _eager(call: Call) -> Any:
+    try:
+        return call.eager()
     except Exception as error:
         if call.host.must_raise(error):
             raise
         raise Unverified(f"the block does not run without its patches ({summary(error)})") from None
-    # A copy that eager left alone is freed before the bucket runs.
-    after = {
-        name: old if torch.equal(old, copy.tensors[name]) else copy.tensors[name] for name, old in call.tensors.items()
-    }
-    return {**leaves(result, "result"), **after}
 
 
 @contextlib.contextmanager
@@ -91,25 +115,41 @@ def _difference(call: Call, actual: Any, expected: Tensor, tolerance: float) -> 
         return None
     if expected.dtype not in TOLERANCE:
         return None if expected.is_floating_point() or expected.is_complex() else "differs from eager's"
-    error = _distance(expected, actual)
+    error = _distance(expected, actual, call.device)
     if not math.isfinite(error):
         return "has NaN or infinite values where eager's has none"
     # In 16 bits a residual connection would hide the block's own error.
-    size = _distance(expected, expected.new_zeros(()).expand_as(expected))
+    size = _distance(expected, None, call.device)
     alike = (old for old in call.tensors.values() if (old.shape, old.dtype) == (expected.shape, expected.dtype))
-    added = min([size, *(_distance(expected, old) for old in alike)])
+    added = min([size, *(_distance(expected, old, call.device) for old in alike)])
     if error > tolerance * added + _ROUNDING_STEPS * torch.finfo(expected.dtype).eps * size:
         return f"differs from eager's by {error / max(size, 1e-30):.1e}"
     return None
 
 
-def _distance(expected: Tensor, other: Tensor) -> float:
-    """The norm of the difference, where `expected` is finite."""
-    if expected.numel() > _CHUNK:
-        longest = max(range(expected.ndim), key=expected.size)
-        halves = map(_distance, expected.chunk(2, longest), other.chunk(2, longest))
-        return math.hypot(*halves)
-    wide = torch.promote_types(expected.dtype, torch.float32)
-    difference = (expected.to(wide) - other.to(wide)).where(expected.isfinite(), 0)
-    peak = float(difference.abs().max())  # scaled by it, the squares fit: not every GPU has float64
-    return peak * float(torch.linalg.vector_norm(difference / peak)) if 0 < peak < math.inf else peak
+def relative_difference(expected: Tensor, actual: Tensor) -> float:
+    return _distance(expected, actual, expected.device) / max(_distance(expected, None, expected.device), 1e-30)
+
+
+def _equal(tensor: Tensor, copy: Tensor) -> bool:
+    return all(torch.equal(one, other) for one, other in _chunks(tensor, copy, tensor.device))
+
+
+def _distance(expected: Tensor, other: Tensor | None, device: torch.device) -> float:
+    """The norm of the difference, where `expected` is finite. None stands for zeros."""
+    wide, norms = torch.promote_types(expected.dtype, torch.float32), []
+    for one, another in _chunks(expected, expected if other is None else other, device):
+        difference = (one.to(wide) - (0 if other is None else another.to(wide))).where(one.isfinite(), 0)
+        peak = float(difference.abs().max())  # scaled by it, the squares fit: not every GPU has float64
+        norms.append(peak * float(torch.linalg.vector_norm(difference / peak)) if 0 < peak < math.inf else peak)
+    return math.hypot(*norms)
+
+
+def _chunks(one: Tensor, other: Tensor, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+    """Matching parts of two tensors, on the device."""
+    if one.numel() > _CHUNK:
+        outermost = next(dimension for dimension, size in enumerate(one.shape) if size > 1)
+        for halves in zip(one.chunk(2, outermost), other.chunk(2, outermost), strict=True):
+            yield from _chunks(*halves, device)
+    elif one.numel():
+        yield one.to(device), other.to(device)

@@ -53,7 +53,7 @@ class Warmup:
             self._write(count + 1)
 
     def _any_usable(self, headers: list[Header]) -> bool:
-        return any(self._install.items() <= header.key.items() for header in headers)
+        return any(header.is_block and self._install.items() <= header.key.items() for header in headers)
 
     def _write(self, count: int) -> bool:
         try:

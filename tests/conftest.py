@@ -17,6 +17,7 @@ def _own_folders(tmp_path_factory):
         del os.environ[name]
     # Inductor's trial of the compiler takes ten seconds in each process. The demo's test still runs it.
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+    os.environ["SHAPE_CACHE_MEASURE"] = "false"  # or a busy machine would decide which calls are compiled
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     os.environ["SHAPE_CACHE_DIR"] = str(tmp_path_factory.mktemp("default-store"))
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))

@@ -100,10 +100,11 @@ class Builder:
             if request.model not in entries:
                 plan, started = request.model.plan, self._started.get(request)
                 left = {item.region.name for _, item in waiting if item.model is request.model}
+                regions = max(len(plan.regions), len(left))
                 entries[request.model] = {
                     **{"model_hash": plan.model_hash, "policy": asdict(request.model.policy), "where": where},
-                    **{"region": request.region.name, "regions": len(plan.regions)},
-                    "number": len(plan.regions) - len(left) + 1,
+                    **{"region": request.region.name, "regions": regions},
+                    "number": regions - len(left) + 1,
                     "seconds": started and round(time.monotonic() - started, 1),
                     "pid": worker.pid if where == "worker" and (worker := self._worker) else None,
                 }

@@ -77,6 +77,12 @@ def shallow_copy(module: nn.Module) -> nn.Module:
     return copy
 
 
+def with_child(module: nn.Module, name: str, child: nn.Module) -> nn.Module:
+    copy = shallow_copy(module)
+    vars(copy)["_modules"] = {**module._modules, name: child}
+    return copy
+
+
 def mapped_copy(
     module: nn.Module, child: Callable[[str, nn.Module], nn.Module], weight: Callable[[Tensor], Tensor]
 ) -> nn.Module:

@@ -20,6 +20,10 @@ from .source import rewritten
 class LateFailure(Exception):
     """Its cause came up in a program's last kernels, which are the ones that overwrite arguments."""
 
+    @staticmethod
+    def cause_of(error: Exception) -> Exception:
+        return error.__cause__ if isinstance(error, LateFailure) and isinstance(error.__cause__, Exception) else error
+
 
 class Program:
     def __init__(self, source: str, constants: dict[str, Tensor], kernels: BuiltKernels | StoredKernels) -> None:

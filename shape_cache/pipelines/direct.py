@@ -14,9 +14,7 @@ from ..serving import PLAIN_TENSORS, promised
 
 
 def operation_for(site: Site, layer: nn.Module, live: Operation) -> Operation:
-    if site.autocast or not isinstance(layer, nn.Linear):
-        return live
-    if not stock.has_stock_methods(type(layer), CALL_METHODS, [nn.Linear]):
+    if not (isinstance(layer, nn.Linear) and stock.has_stock_methods(type(layer), CALL_METHODS, [nn.Linear])):
         return live
 
     def operation(layer: nn.Module, input: Tensor, shape: tuple[int, ...]) -> Tensor:

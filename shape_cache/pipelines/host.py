@@ -16,7 +16,7 @@ from ..errors import Miss
 from ..host import Host
 from ..patches import on_modules, refuse
 from ..run import Run
-from . import direct
+from . import direct, gguf_layers
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -36,10 +36,15 @@ class DiffusersHost(Host):
         return unwrap(layer) if unwrap else layer
 
     def code_of(self, layer: nn.Module) -> list[stock.Place]:
-        return stock.places(type(layer), CALL_METHODS)
+        base = self.described(layer)
+        return gguf_layers.code_of(base) if gguf_layers.is_gguf(base) else stock.places(type(layer), CALL_METHODS)
 
     def layer(self, site: Site, layer: nn.Module, live: Operation, run: Run | None) -> Operation:
-        return direct.operation_for(site, layer, live) if run else live
+        if run is None or site.autocast:
+            return live
+        if gguf_layers.is_gguf(base := self.described(layer)):
+            return gguf_layers.operation_for(site, base, live, run)
+        return direct.operation_for(site, layer, live)
 
     def keywords(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """A model that has taken the LoRA's scale out of the attention's arguments passes on an empty dict."""
@@ -52,6 +57,11 @@ class DiffusersHost(Host):
             name.endswith("kwargs.scale") and value != 1 for name, value in call.leaves.items()
         ):
             raise Miss("a whole model sets the scale of its LoRAs as it runs; use set_adapters, or scope blocks")
+
+
+def host_for(module: nn.Module) -> Host:
+    """For a module that comes without a pipeline. A graph can hold any weights but packed ones."""
+    return DiffusersHost() if any(map(gguf_layers.is_gguf, module.modules())) else Host()
 
 
 class VaeHost(DiffusersHost):

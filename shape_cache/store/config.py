@@ -43,6 +43,7 @@ class Config:
     max_size: int | None = 10 * 10**9
     remote: RemoteConfig | None = None
     problems: tuple[str, ...] = ()
+    measure: bool = True  # whether buckets are timed against eager
 
 
 def _switch(text: str) -> bool:
@@ -73,6 +74,7 @@ def _options(text: str) -> dict[str, Any]:
 
 _SETTINGS: dict[str, tuple[Variable, Callable[[str], Any]]] = {
     "max_size": ("SHAPE_CACHE_MAX_SIZE", parse_size),
+    "measure": ("SHAPE_CACHE_MEASURE", _switch),
     "remote": ("SHAPE_CACHE_REMOTE", str),
     "remote_read_only": ("SHAPE_CACHE_REMOTE_READ_ONLY", _switch),
     "remote_timeout": ("SHAPE_CACHE_REMOTE_TIMEOUT", _seconds),
@@ -108,10 +110,11 @@ def read_config(store: Path, max_size: str = "") -> Config:
         problems.append("A remote needs a signing key: set SHAPE_CACHE_SIGNING_KEY")
     if problems:
         effect = "Until then nothing is evicted and no remote is used"
-        return Config(None, None, tuple(f"{problem}. Correct it and restart. {effect}." for problem in problems))
+        sentences = tuple(f"{problem}. Correct it and restart. {effect}." for problem in problems)
+        return Config(None, None, sentences, values.get("measure", True))
     extras = {name.removeprefix("remote_"): value for name, value in values.items() if name.startswith("remote_")}
     remote = RemoteConfig(values["remote"], values["signing_key"], **extras) if "remote" in values else None
-    return Config(values.get("max_size", Config.max_size), remote)
+    return Config(values.get("max_size", Config.max_size), remote, measure=values.get("measure", True))
 
 
 def _read_file(path: Path, *, required: bool) -> dict[str, str]:

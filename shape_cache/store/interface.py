@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from ..bucket import Header, Key
 from ..notes import Notes
+from .config import Config
 from .layout import Entry
 
 Blobs = dict[str, bytes]
@@ -38,6 +39,7 @@ class Store(Protocol):
     """Methods that write raise OSError on failure; the engine reports that and goes on."""
 
     folder: Path  # where this machine keeps buckets
+    config: Config
 
     def models(self) -> tuple[str, ...]:
         """The hashes of the models that it holds anything for."""

@@ -103,6 +103,13 @@ EXTRAS = {
         FAMILIES["Flux"].config | {"hidden_size": 32, "axes_dim": [4, 6, 6], "depth": 19, "depth_single_blocks": 38},
     ),
     "deep Wan": Family("WAN21_T2V", FAMILIES["Wan"].config | {"dim": 48, "ffn_dim": 96, "num_layers": 40}, True),
+    # For packed weights, whose rows have a multiple of 256 values.
+    "Flux of width 256": Family(
+        "Flux", FAMILIES["Flux"].config | {"hidden_size": 256, "axes_dim": [16, 56, 56], "depth": 1}
+    ),
+    "Flux of width 1024": Family(
+        "Flux", FAMILIES["Flux"].config | {"hidden_size": 1024, "num_heads": 8, "axes_dim": [16, 56, 56], "depth": 1}
+    ),
     # For memory: the real proportions.
     "narrow Wan": Family("WAN21_T2V", FAMILIES["Wan"].config | {"dim": 256, "ffn_dim": 688}, True),
     # For benchmarks: the real widths and depths, but for the text's.

@@ -7,7 +7,7 @@ from .base import Node, randomise
 from .families import EXTRAS, FAMILIES, POOLED_WIDTH, TEXT_WIDTH
 
 
-def _config(family, dtype):
+def config_of(family, dtype):
     import comfy.model_management
     import comfy.supported_models
 
@@ -30,7 +30,7 @@ class SmallModel(Node):
     def run(self, family="", dtype="float32", seed=0):
         import comfy.ops
 
-        config = _config("Flux" if family == "unknown" else family, getattr(torch, dtype))
+        config = config_of("Flux" if family == "unknown" else family, getattr(torch, dtype))
         model = config.get_model({})
         if family == "unknown":
             model.diffusion_model = Unheard(comfy.ops.disable_weight_init)
@@ -74,7 +74,7 @@ class SmallControlNet(Node):
         from comfy.cldm import cldm
         from comfy.ldm.flux.controlnet import ControlNetFlux
 
-        config = {**_config(family, torch.float32).unet_config, "operations": ops.disable_weight_init}
+        config = {**config_of(family, torch.float32).unet_config, "operations": ops.disable_weight_init}
         if family == "Flux":
             model, conds = ControlNetFlux(**config | {"depth_single_blocks": 0}), ["y", "guidance"]
         else:

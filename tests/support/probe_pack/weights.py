@@ -2,12 +2,15 @@
 
 import contextlib
 import ctypes
+import itertools
 import re
+import sys
 from unittest import mock
 
 import torch
 
-from .base import Node, around_sampling
+from .base import Node, around_sampling, randomise
+from .models import config_of
 
 
 def _untraceable(number):
@@ -148,3 +151,34 @@ class DynamicVRAM(Node):
                 stack.enter_context(mock.patch.dict(layer._parameters, {name: patcher.backup[key].weight}))
                 state[f"{name}_lowvram_function"] = model_patcher.LowVramPatch(key, patcher.patches)
         stack.enter_context(mock.patch.dict(vars(layer), state, comfy_cast_weights=True, seed_key=path))
+
+
+class PackedModel(Node):
+    """A family with ComfyUI-GGUF's own layers, tensors and patcher, and the blocks' weights in `types` by turns."""
+
+    def run(self, family="", types="", dtype="float32"):
+        import gguf
+        from comfy import model_management
+
+        from .packed import random_packed
+
+        pack = next(module for module in list(sys.modules.values()) if "GGUFModelPatcher" in vars(module))
+        tensor = sys.modules[pack.GGMLOps.__module__].GGMLTensor
+        config, names = config_of(family, getattr(torch, dtype)), itertools.cycle(types.split())
+        config.custom_operations = pack.GGMLOps()
+        model = config.get_model({})
+        randomise(model.diffusion_model)
+        generator = torch.Generator().manual_seed(0)
+        for seed, (path, layer) in enumerate(model.diffusion_model.named_modules()):
+            if isinstance(layer, torch.nn.Linear):
+                shape, name = (layer.out_features, layer.in_features), next(names) if "blocks." in path else "F32"
+                if name == "F32":
+                    weight = torch.randn(shape, generator=generator) / shape[1] ** 0.5
+                else:
+                    weight = torch.from_numpy(random_packed(name, *shape, seed))
+                bias = torch.randn(shape[0], generator=generator) / 10
+                for key, data, kind, sizes in (("weight", weight, name, shape), ("bias", bias, "F32", shape[:1])):
+                    packed = tensor(data, tensor_type=gguf.GGMLQuantizationType[kind], tensor_shape=torch.Size(sizes))
+                    setattr(layer, key, torch.nn.Parameter(packed, requires_grad=False))
+        devices = model_management.get_torch_device(), model_management.unet_offload_device()
+        return (pack.GGUFModelPatcher(model.eval(), *devices),)

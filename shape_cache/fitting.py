@@ -1,0 +1,35 @@
+"""Lets a job that fits in memory only when it is compiled run under the default settings."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+from .meter import ModelCall
+from .run import Run
+
+
+def may_run_eagerly(run: Run, step: ModelCall) -> bool:
+    """Whether this model call could need a second attempt."""
+    if not run.may_choose_eager or not (run.settings.background or run.model.store.config.measure):
+        return False
+    verdicts = [pace.verdict for pace in step.case.paces.copy().values()]
+    return not (step.case.was_compiled and all(verdict and not verdict.is_slower for verdict in verdicts))
+
+
+def compiled_if_need_be(run: Run, step: ModelCall, attempt: Callable[[], Any], again: Callable[[], Any]) -> Any:
+    """The model call's result. `again` makes the same call on arguments that `attempt` cannot have changed.
+
+    A block cannot be repeated by itself, since eager may have overwritten half of its input.
+    """
+    try:
+        return attempt()
+    except Exception as error:
+        if not (step.was_eager_by_choice and run.model.host.is_out_of_memory(error)):
+            raise
+    gc.collect()  # the error's frames hold the activations
+    run.model.host.after_failed_call()
+    step.case.needs_compiling, step.was_eager_by_choice = True, False
+    run.compile_from_now_on()
+    return again()

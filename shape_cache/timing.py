@@ -1,0 +1,66 @@
+"""Runs a block's call the way that its pace asks for: compiled, eagerly because that is faster, or timed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from .call import Call
+from .digest import digest
+from .errors import Miss
+from .meter import ModelCall
+from .pacing import Pace, place_of
+from .region import Bucket, Region
+from .stopwatch import Stopwatch
+
+if TYPE_CHECKING:
+    from .run import Run
+
+
+def note_served(run: Run, region: Region, bucket: Bucket, call: Call) -> None:
+    """From now on, calls like this one have a pace."""
+    step = run.meter.current()
+    if step is None or not region.is_block or not run.model.store.config.measure:
+        return
+    place = place_of(region.key["region"], call.args, call.given_kwargs)
+    known = step.case.paces.get(place)
+    if known is None or bucket.header.favourite:
+        elements = max(tensor.numel() for tensor in call.tensors.values()) or 1
+        layers = sorted({_kind(layer) for layer in call.twin.layers.values()})
+        name = digest([bucket.header.id, step.half, elements.bit_length(), layers, bool(run.not_unpacked)])
+        if known is None or known.name != name:
+            step.case.paces[place] = run.model.paces.pace(name, elements)
+        run.meter.paced[step.case.paces[place]] += known is None
+
+
+def paced(run: Run, name: str, step: ModelCall, pace: Pace, usual: Callable[[], Any], eager: Callable[[], Any]) -> Any:
+    """For a region that has no verdict yet, or a bad one. `usual` uses a bucket if it can."""
+    verdict = pace.verdict
+    if verdict and verdict.is_slower:
+        step.was_eager_by_choice = True
+        slowness = f"{verdict.compiled / verdict.eager:.2f}x"
+        run.missed(
+            name, Miss(f"it is faster uncompiled on this machine (compiled, it took {slowness} as long)"), None, None
+        )
+        return eager()
+    is_quiet = step.is_timed and step.case.calls > 0 and not run.model.ledger.is_waiting  # else a worker is building
+    is_compiled = pace.next_is_compiled() if is_quiet else None
+    if is_compiled is None:
+        return usual()
+    compiled, waited, watch = step.compiled, step.waited, Stopwatch(step.device)
+    if is_compiled:
+        result = usual()
+    else:
+        step.was_eager_by_choice = True
+        run.meter.count_timed(step)
+        result = eager()
+    watch.stop()
+    if step.waited == waited and step.compiled == compiled + is_compiled:
+        pace.unread.append((is_compiled, watch))
+    return result
+
+
+def _kind(layer: Any) -> str:
+    """Quantised and offloaded weights share a bucket with the others, but not its speed."""
+    weight = getattr(layer, "weight", None)
+    return " ".join([type(layer).__qualname__, *(str(getattr(weight, name, "")) for name in ("dtype", "is_cpu"))])
