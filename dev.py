@@ -1,8 +1,9 @@
 """Sets up `.venv` in this folder, then runs the demo, the tests, the checks or the benchmark in it.
 
-usage: python dev.py demo | test [pytest arguments] | check | benchmark [NAME] [arguments]
+usage: python dev.py demo | test [pytest arguments] | check | benchmark [NAME] [arguments] | gpu [PART ...]
 
-The benchmarks are peers (the default), library, costs, families, parts and store.
+The benchmarks are steps, pipeline, kernels and peers, which all run by default, and library, costs, families, parts
+and store. `gpu` runs the GPU tests and the full-size benchmarks with this Python, and installs nothing.
 """
 
 from __future__ import annotations
@@ -19,7 +20,8 @@ ROOT = Path(__file__).absolute().parent
 BIN = ROOT / ".venv" / ("Scripts" if os.name == "nt" else "bin")
 SOURCES = ("__init__.py", "nodes", "shape_cache", "command.py", "dev.py", "doctor.py")
 WEBUI_SOURCES = ("scripts", "shape_cache_webui")
-BENCHMARKS = ("peers", "library", "costs", "families", "parts", "store")
+MAIN_BENCHMARKS = ("steps", "pipeline", "kernels", "peers")
+BENCHMARKS = (*MAIN_BENCHMARKS, "library", "costs", "families", "parts", "store")
 # Hundreds of megabytes of media, which a server starts without.
 UNNEEDED = ("comfyui-workflow-templates", "comfyui-embedded-docs")
 
@@ -79,8 +81,13 @@ def main() -> None:
         check()
     elif command == "benchmark":
         install(".[dev]", *host_requirements())
-        name = arguments.pop(0) if arguments and arguments[0] in BENCHMARKS else BENCHMARKS[0]
-        run("python", f"benchmarks/{name}.py", *arguments)
+        named = [arguments.pop(0)] if arguments and arguments[0] in BENCHMARKS else []
+        for name in named or (["peers"] if arguments else MAIN_BENCHMARKS):
+            run("python", f"benchmarks/{name}.py", *arguments)
+    elif command == "gpu":
+        sys.exit(
+            subprocess.run([sys.executable, ROOT / "benchmarks" / "on_gpu.py", *arguments], check=False).returncode
+        )
     else:
         sys.exit(__doc__)
 

@@ -4,16 +4,16 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from figures import in_turn, median_and_spread
-from host import comfyui_or_exit
+from figures import add_device_arguments, in_turn, median_and_spread
+from host import comfyui_or_exit, flags
 from support.comfy_server import Server, write_checkpoints
-from support.workflows import compile_node, submit_checked, workflow
+from support.workflows import compile_node, workflow
 
 STEADY = {"size": (512, 512), "steps": 2}
 
 
 def speed(server, node, pairs):
-    submit_checked(server, workflow("flux", node, **STEADY))
+    server.submit(workflow("flux", node, **STEADY))
     ratios = []
     for turn in range(pairs):
         chains = in_turn({"eager": [], "node": [node]}.items(), turn)
@@ -32,18 +32,20 @@ def warm(server, node, **lists):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, default=100)
-    pairs, comfyui = parser.parse_args().pairs, comfyui_or_exit()
+    add_device_arguments(parser)
+    options, comfyui = parser.parse_args(), comfyui_or_exit()
+    pairs = options.pairs
     exact, sides = compile_node(dynamic=False, freeze_after_warmup=True), range(128, 256, 32)
     with tempfile.TemporaryDirectory() as name:
         server = Server(comfyui, Path(name) / "server", write_checkpoints(comfyui, Path(name) / "models"))
-        with server.running():
+        with server.running(flags(options)):
             warm(server, compile_node(), sizes="256x256")
             print("Dynamic bucket, against eager:", speed(server, compile_node(), pairs), flush=True)
             warm(server, compile_node(), sizes="", favourites="512x512")
             print("Favourite, against eager:", speed(server, compile_node(), pairs), flush=True)
             warm(server, exact, sizes=", ".join(f"{side}x128" for side in sides))
             print("Frozen miss, against eager:", speed(server, exact, pairs), flush=True)
-        with server.running():
+        with server.running(flags(options)):
             for side in sides:  # so that what eager allocates is not put down to the buckets
                 server.submit(workflow("flux", size=(side, 128)))
             for side in (*sides, *sides):

@@ -3,6 +3,7 @@
 import argparse
 import math
 
+from figures import add_device_arguments
 from host import new_server
 from support.probe_pack.families import FAMILIES
 from support.workflows import family_jobs, submit_checked
@@ -12,12 +13,12 @@ NAMES = [*FAMILIES, "unknown"]
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dtype", default="float32", choices=("float32", "float16", "bfloat16"))
+    add_device_arguments(parser)
     parser.add_argument("--only", nargs="+", default=NAMES, choices=NAMES, metavar="FAMILY", help=", ".join(NAMES))
     arguments = parser.parse_args()
     print("| Family | Builds in the first job | Later jobs | Builds in them | Calls compiled | Largest error |")
     print("|---|---|---|---|---|---|")
-    with new_server() as server:
+    with new_server(arguments) as server:
         for family in arguments.only:
             jobs = [submit_checked(server, nodes, math.inf) for nodes in family_jobs(family, dtype=arguments.dtype)]
             compiled, eager = (sum(job.run[f"{kind}_calls"] for job in jobs) for kind in ("compiled", "eager"))

@@ -79,16 +79,42 @@ def median_and_spread(values):
     return statistics.median(values), (medians[974] - medians[25]) / 2
 
 
+def against_eager(contenders, rounds, inverse=False):
+    """By name, a figure over eager's in the same round, with its interval. Each contender is a function that gives it."""
+    values = {name: [] for name in contenders}
+    for round in range(rounds):
+        for name, measure in in_turn(contenders.items(), round):
+            values[name].append(measure())
+    eager, cells = values.pop("Eager"), {}
+    for name, own in values.items():
+        ratios = [(other / one if inverse else one / other) for one, other in zip(own, eager, strict=True)]
+        middle, spread = median_and_spread(ratios)
+        cells[name] = f"{middle:.2f}" + (f" ± {spread:.2f}" if rounds > 1 else "")
+    return statistics.median(eager), cells
+
+
+def print_table(title, rows):
+    """Each row is a dict of cells."""
+    names = list(dict.fromkeys(name for cells in rows.values() for name in cells))
+    print(f"\n| {title} | {' | '.join(names)} |", "|---" * (len(names) + 1) + "|", sep="\n")
+    for row, cells in rows.items():
+        print(f"| {row} | {' | '.join(cells.get(name, '') for name in names)} |", flush=True)
+
+
 def in_turn(items, round):
     """Another goes first in each round."""
     items = list(items)
     return items[round % len(items) :] + items[: round % len(items)]
 
 
+def add_device_arguments(parser):
+    parser.add_argument("--device", default="cpu", help="such as cuda or cuda:1")
+    parser.add_argument("--dtype", default="float32", choices=("float32", "float16", "bfloat16"))
+
+
 def add_common_arguments(parser):
     parser.add_argument("--repeats", type=int, default=3, choices=range(1, 21), metavar="1..20")
     parser.add_argument("--pairs", type=int, default=30, help="of an eager and a compiled job, for the steady speed")
-    parser.add_argument("--device", default="cpu", help="such as cuda or cuda:1")
-    parser.add_argument("--dtype", default="float32", choices=("float32", "float16", "bfloat16"))
+    add_device_arguments(parser)
     parser.add_argument("--full-size", action="store_true", help="the real widths and depths, with random weights")
     parser.add_argument("--chart", default="benchmark.png", metavar="FILE")

@@ -17,6 +17,7 @@ from figures import Figures, add_common_arguments, in_turn, peak_memory
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support import relative_error
+from support.pipelines import flux_transformer
 from support.probe_pack.counting import counts
 from support.workflows import EDITING_TRACE
 
@@ -28,15 +29,11 @@ class Subject:
     """A model and its compiled twin, on the same weights, in a process of their own."""
 
     def __init__(self, contender, store, options):
-        import diffusers
-
         import shape_cache
 
         self.options, self.scale, self.errors = options, 4 if options.full_size else 1, []
         self.place = {"device": options.device, "dtype": getattr(torch, options.dtype)}
-        with torch.device(options.device):
-            self.eager = diffusers.FluxTransformer2DModel(**({} if options.full_size else SMALL))
-        self.eager = self.eager.eval().requires_grad_(False).to(self.place["dtype"])
+        self.eager = flux_transformer({} if options.full_size else SMALL, **self.place)
         self.model = copy.deepcopy(self.eager, {id(weight): weight for weight in self.eager.parameters()})
         self.handle = None
         if contender == "Shape Cache":

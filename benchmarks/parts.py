@@ -2,8 +2,10 @@
 
 import argparse
 import functools
+import math
 import statistics
 
+from figures import add_device_arguments
 from host import new_server
 from support.workflows import (
     COMPILE_CONTROLNET,
@@ -16,6 +18,8 @@ from support.workflows import (
     with_controlnets,
     workflow,
 )
+
+WAYS = ("compiled", "eager", "timed")
 
 
 def vae(kind, **options):
@@ -42,16 +46,21 @@ CASES = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=5, choices=range(1, 51), metavar="1..50")
+    parser.add_argument("--settling", type=int, default=6, help="jobs before those, in which buckets are timed")
     parser.add_argument("--only", choices=("VAE", "ControlNet"))
+    add_device_arguments(parser)
     arguments = parser.parse_args()
     cases = {name: nodes for name, nodes in CASES.items() if (arguments.only or "") in name}
     print("| | Builds | Wait, s | Calls compiled | Eager, s | Speed against eager | Largest error |")
     print("|---|---|---|---|---|---|---|")
-    with new_server() as server:
+    with new_server(arguments) as server:
         for name, nodes in cases.items():
             server.submit(bypassed(nodes()))  # loads the models
-            first, *steady = (submit_checked(server, nodes()) for _ in range(1 + arguments.repeats))
-            share = first.run["compiled_calls"] / (first.run["compiled_calls"] + first.run["eager_calls"])
+            first = submit_checked(server, nodes(), math.inf)
+            for _ in range(arguments.settling):
+                server.submit(nodes())
+            steady = [submit_checked(server, nodes(), math.inf) for _ in range(arguments.repeats)]
+            share = steady[-1].run["compiled_calls"] / sum(steady[-1].run[f"{way}_calls"] for way in WAYS)
             speeds = [job.bypassed.seconds / job.seconds for job in steady]
             print(
                 f"| {name} | {first.builds} | {first.run['wait_seconds']:.0f} | {share:.0%} "

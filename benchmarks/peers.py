@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from figures import Figures, add_common_arguments, in_turn, median_and_spread, peak_memory
-from host import comfyui_or_exit
+from host import comfyui_or_exit, flags, kjnodes
 from support import relative_error
 from support.comfy_server import Server, write_checkpoints
 from support.workflows import EDITING_TRACE, compile_node, small, workflow
@@ -40,16 +40,12 @@ class Bench:
         self.errors, server.patience = [], 3600
 
     def running(self):
-        device, _, index = self.options.device.partition(":")
-        # The stock node needs dynamic VRAM off, and can switch it off only for a model that came from a file.
-        flags = ["--cpu"] if device == "cpu" else ["--cuda-device", index or "0", "--disable-dynamic-vram"]
-        flags.append(
-            {"float32": "--fp32-unet", "float16": "--fp16-unet", "bfloat16": "--bf16-unet"}[self.options.dtype]
-        )
         folders = {name: self.server.folder / name for name in ("TMPDIR", "TORCHINDUCTOR_CACHE_DIR")}
         for folder in folders.values():
             folder.mkdir(exist_ok=True)
-        return self.server.running(flags, **{name: str(folder) for name, folder in folders.items()})
+        # The stock node needs dynamic VRAM off, and can switch it off only for a model that came from a file.
+        chosen = flags(self.options, dynamic_vram=self.node == CONTENDERS[OURS])
+        return self.server.running(chosen, **{name: str(folder) for name, folder in folders.items()})
 
     def pair(self, size=(256, 256), scale=None, **edit):
         """The same job without the node and with it."""
@@ -149,7 +145,6 @@ def main():
     parser.add_argument("--steady-only", action="store_true", help="leave out the editing trace")
     options = parser.parse_args()
     comfyui, figures = comfyui_or_exit(), Figures()
-    packs = [path for path in (comfyui / "custom_nodes").iterdir() if "kjnodes" in path.name.lower()]
     with tempfile.TemporaryDirectory() as name:
         checkpoints = write_checkpoints(comfyui, Path(name) / "models")
         for round in range(options.repeats):
@@ -158,7 +153,7 @@ def main():
                 with tempfile.TemporaryDirectory() as folder:
                     benches = {}
                     for number, contender in enumerate(in_turn(options.contenders, round)):
-                        peers = packs * contender.startswith("KJ")
+                        peers = kjnodes(comfyui) * contender.startswith("KJ")
                         server = Server(comfyui, Path(folder) / str(number), checkpoints, peers=peers)
                         benches[contender] = Bench(server, model, CONTENDERS[contender], options)
                     measure(title, benches, options, figures)

@@ -1,8 +1,8 @@
 """GGUF's block formats, each written so that it becomes a single kernel.
 
 A block's bytes are given twice, as `octets` and as `halves` (float16), because changing a slice's dtype inside a graph
-costs a copy. The arithmetic is in the halves' dtype and in the hosts' order, so that it rounds as theirs does. A result
-has the block's values in order, in as many dimensions as they come in.
+costs a copy. The arithmetic is in the hosts' order, and is rounded where theirs is. A result has the block's values in
+order, in as many dimensions as they come in.
 """
 
 # mypy: warn-return-any=False
@@ -17,12 +17,8 @@ from torch import Tensor, nn
 
 def _fields(octets: Tensor, bits: int, *shape: int) -> Tensor:
     """Bytes as [n, ..., 1, k] give their fields of so many bits as [n, ..., 8 / bits, k], the lowest first."""
-    shifts = torch.arange(0, 8, bits, dtype=torch.int32, device=octets.device)
-    return (octets.unflatten(1, (*shape[:-1], 1, shape[-1])).int() >> shifts[:, None]) & (2**bits - 1)
-
-
-def _signed(octets: Tensor) -> Tensor:
-    return (octets.int() ^ 128) - 128
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=octets.device)
+    return (octets.unflatten(1, (*shape[:-1], 1, shape[-1])) >> shifts[:, None]) & (2**bits - 1)
 
 
 def _five_bits(high: Tensor, low: Tensor) -> Tensor:
@@ -31,70 +27,78 @@ def _five_bits(high: Tensor, low: Tensor) -> Tensor:
     return _fields(low, 4, 16).unflatten(2, (2, 8)) | tops << 4
 
 
-def _scales_and_minimums(octets: Tensor, halves: Tensor) -> tuple[Tensor, Tensor]:
+def _six_bits(octets: Tensor) -> tuple[Tensor, Tensor]:
     """Each [n, 2, 2, 2, 1]. The first four have a byte each; the others a nibble, and the first ones' spare bits."""
-    first, second, nibbles = octets[:, 4:16].int().unflatten(1, (3, 1, 2, 2, 1)).unbind(1)
+    first, second, nibbles = octets.int().unflatten(1, (3, 1, 2, 2, 1)).unbind(1)
     is_late = torch.arange(2, device=octets.device).view(2, 1, 1, 1) == 1
     scales = torch.where(is_late, nibbles & 15 | first >> 6 << 4, first & 63)
-    minimums = torch.where(is_late, nibbles >> 4 | second >> 6 << 4, second & 63)
-    return halves[:, 0, None, None, None, None] * scales, halves[:, 1, None, None, None, None] * minimums
+    return scales, torch.where(is_late, nibbles >> 4 | second >> 6 << 4, second & 63)
 
 
-def _q4_0(octets: Tensor, halves: Tensor) -> Tensor:
-    return halves[:, :1, None] * (_fields(octets[:, 2:], 4, 16) - 8)
+class Parts(NamedTuple):
+    """A value is `scale * (integer - zero) + offset`. Each of the two is one of the halves, perhaps times a small integer."""
+
+    integers: Tensor  # uint8
+    zero: int
+    scale: int  # its place among the halves
+    scale_factors: Tensor | None = None
+    offset: int | None = None
+    offset_factors: Tensor | None = None
 
 
-def _q4_1(octets: Tensor, halves: Tensor) -> Tensor:
-    return halves[:, :1, None] * _fields(octets[:, 4:], 4, 16) + halves[:, 1:2, None]
+def _q4_0(octets: Tensor) -> Parts:
+    return Parts(_fields(octets[:, 2:], 4, 16), 8, 0)
 
 
-def _q5_0(octets: Tensor, halves: Tensor) -> Tensor:
-    return halves[:, :1, None, None] * (_five_bits(octets[:, 2:6], octets[:, 6:]) - 16)
+def _q4_1(octets: Tensor) -> Parts:
+    return Parts(_fields(octets[:, 4:], 4, 16), 0, 0, None, 1)
 
 
-def _q5_1(octets: Tensor, halves: Tensor) -> Tensor:
-    return halves[:, :1, None, None] * _five_bits(octets[:, 4:8], octets[:, 8:]) + halves[:, 1:2, None, None]
+def _q5_0(octets: Tensor) -> Parts:
+    return Parts(_five_bits(octets[:, 2:6], octets[:, 6:]), 16, 0)
 
 
-def _q8_0(octets: Tensor, halves: Tensor) -> Tensor:
-    return halves[:, :1] * _signed(octets[:, 2:])
+def _q5_1(octets: Tensor) -> Parts:
+    return Parts(_five_bits(octets[:, 4:8], octets[:, 8:]), 0, 0, None, 1)
 
 
-def _q2_k(octets: Tensor, halves: Tensor) -> Tensor:
+def _q8_0(octets: Tensor) -> Parts:
+    return Parts(octets[:, 2:] ^ 128, 128, 0)
+
+
+def _q2_k(octets: Tensor) -> Parts:
     both = octets[:, :16].int().unflatten(1, (2, 4, 2, 1))
-    scale, minimum = halves[:, 40, None, None, None, None], halves[:, 41, None, None, None, None]
-    return scale * (both & 15) * _fields(octets[:, 16:80], 2, 2, 32).unflatten(3, (2, 16)) - minimum * (both >> 4)
+    return Parts(_fields(octets[:, 16:80], 2, 2, 32).unflatten(3, (2, 16)), 0, 40, both & 15, 41, -(both >> 4))
 
 
-def _q3_k(octets: Tensor, halves: Tensor) -> Tensor:
+def _q3_k(octets: Tensor) -> Parts:
     low, high = _fields(octets[:, 96:104], 4, 8), _fields(octets[:, 104:108], 2, 4)
-    scales = (low.reshape(-1, 2, 4, 2, 1) | high.reshape(-1, 2, 4, 2, 1) << 4) - 32
+    factors = (low.reshape(-1, 2, 4, 2, 1) | high.reshape(-1, 2, 4, 2, 1) << 4).int() - 32
     tops = _fields(octets[:, :32], 1, 32).unflatten(1, (2, 4))
-    values = _fields(octets[:, 32:96], 2, 2, 32) - 4 * (1 - tops)
-    return halves[:, 54, None, None, None, None] * scales * values.unflatten(3, (2, 16))
+    return Parts((_fields(octets[:, 32:96], 2, 2, 32) | tops << 2).unflatten(3, (2, 16)), 4, 54, factors)
 
 
-def _q4_k(octets: Tensor, halves: Tensor) -> Tensor:
-    scales, minimums = _scales_and_minimums(octets, halves)
-    return scales * _fields(octets[:, 16:], 4, 2, 2, 32) - minimums
+def _q4_k(octets: Tensor) -> Parts:
+    scales, minimums = _six_bits(octets[:, 4:16])
+    return Parts(_fields(octets[:, 16:], 4, 2, 2, 32), 0, 0, scales, 1, -minimums)
 
 
-def _q5_k(octets: Tensor, halves: Tensor) -> Tensor:
-    scales, minimums = _scales_and_minimums(octets, halves)
+def _q5_k(octets: Tensor) -> Parts:
+    scales, minimums = _six_bits(octets[:, 4:16])
     tops = _fields(octets[:, 16:48], 1, 32).unflatten(1, (2, 2, 2))
-    return scales * (_fields(octets[:, 48:], 4, 2, 2, 32) | tops << 4) - minimums
+    return Parts(_fields(octets[:, 48:], 4, 2, 2, 32) | tops << 4, 0, 0, scales, 1, -minimums)
 
 
-def _q6_k(octets: Tensor, halves: Tensor) -> Tensor:
+def _q6_k(octets: Tensor) -> Parts:
     low = _fields(octets[:, :128], 4, 2, 64).unflatten(3, (2, 2, 16))
     high = _fields(octets[:, 128:192], 2, 2, 32).unflatten(3, (2, 16)).unflatten(2, (2, 2))
-    scales = _signed(octets[:, 192:208]).unflatten(1, (2, 2, 2, 2, 1))
-    return halves[:, 104, None, None, None, None, None] * scales * ((low | high << 4) - 32)
+    factors = (octets[:, 192:208].int() ^ 128) - 128
+    return Parts(low | high << 4, 32, 104, factors.unflatten(1, (2, 2, 2, 2, 1)))
 
 
 class Format(NamedTuple):
     bytes: int  # of a block
-    values: Any  # from octets and halves
+    parts: Any  # from its octets
 
 
 FORMATS = {
@@ -114,10 +118,23 @@ FORMATS = {
 class Unpack(nn.Module):
     def __init__(self, kind: str) -> None:
         super().__init__()
-        self.size, self.values = FORMATS[kind]
+        self.size, self.parts = FORMATS[kind]
 
     def forward(self, octets: Tensor, halves: Tensor, working: torch.dtype, dtype: torch.dtype) -> Tensor:
         if (octets.shape[1], halves.shape[1]) != (self.size, self.size // 2):  # makes both constants of the graph
             raise ValueError("these are not blocks of this type")
-        values: Tensor = self.values(octets, halves.to(working))
+        parts = self.parts(octets)
+
+        def rounded(values: Tensor) -> Tensor:
+            return values.to(working).float()
+
+        def half(place: int, factors: Tensor | None) -> Tensor:
+            value = halves[:, place].to(working).float().view(-1, *[1] * (parts.integers.ndim - 1))
+            value = value if factors is None else rounded(value * factors.float())
+            # This gives it a buffer. A CPU's loop over the values would work each scale out again.
+            return value.as_strided(value.shape, value.stride()) if value.is_cpu else value
+
+        values = rounded(half(parts.scale, parts.scale_factors) * (parts.integers.float() - parts.zero))
+        if parts.offset is not None:
+            values = rounded(values + half(parts.offset, parts.offset_factors))
         return values.to(dtype)

@@ -26,7 +26,7 @@ log = logging.getLogger("shape_cache")
 
 _BLOCKS = {kind: Unpack(kind) for kind in FORMATS}
 _PLANS = {
-    kind: RegionPlan(digest([kind, code_digest([format.values])]), kind + WEIGHTS_SUFFIX, "Unpack", (), is_block=False)
+    kind: RegionPlan(digest([kind, code_digest([format.parts])]), kind + WEIGHTS_SUFFIX, "Unpack", (), is_block=False)
     for kind, format in FORMATS.items()
 }
 _agreement: dict[Hashable, bool] = {}

@@ -1,15 +1,20 @@
 """diffusers' real pipelines with small random weights, and a harness that checks each call against an eager twin."""
 
+import itertools
+
 import diffusers
+import gguf
 import tokenizers
 import torch
 import transformers
+from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
 
 import shape_cache
 
 from . import relative_error
 from .outcome import Outcome
 from .probe_pack.counting import counts
+from .probe_pack.packed import random_packed
 
 WIDTH = 32
 _WORDS = ["pad", "a", "lighthouse", "at", "night"]
@@ -53,6 +58,26 @@ def flux():
     return diffusers.FluxPipeline(
         diffusers.FlowMatchEulerDiscreteScheduler(), _vae(shift_factor=0.1), *encoders, transformer
     )
+
+
+def flux_transformer(sizes, device="cpu", dtype=torch.float32, types=()):
+    """Made in its dtype, or a full-size one would not fit. With `types`, its blocks' weights are packed in them by turns."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        with torch.device(device):
+            model = diffusers.FluxTransformer2DModel(**sizes).eval().requires_grad_(False)
+    finally:
+        torch.set_default_dtype(before)
+    names = itertools.cycle(types)
+    for seed, (path, layer) in enumerate(list(model.named_modules()) if types else ()):
+        if isinstance(layer, torch.nn.Linear) and "blocks." in path:
+            name, sizes = next(names), (layer.in_features, layer.out_features)
+            data = torch.from_numpy(random_packed(name, *sizes[::-1], seed)).to(device)
+            packed = GGUFLinear(*sizes, compute_dtype=dtype, device="meta")
+            packed.weight, packed.bias = GGUFParameter(data, quant_type=gguf.GGMLQuantizationType[name]), layer.bias
+            model.set_submodule(path, packed)
+    return model
 
 
 def auraflow():

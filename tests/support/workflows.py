@@ -51,6 +51,11 @@ def lora(name, strength=1.0, loader="LoraLoaderModelOnly"):
     return loader, {"lora_name": f"{name}.safetensors", "strength_model": strength}
 
 
+def packed(family, types, **options):
+    """As `small`, with ComfyUI-GGUF's layers."""
+    return "PackedModel", {"family": family, "types": types, **options}
+
+
 def small(family, **options):
     """For `workflow`: the loader of a small model that has no checkpoint."""
     return "SmallModel", {"family": family, **options}

@@ -5,6 +5,7 @@ import inspect
 import torch
 
 _TYPES = {"model": "MODEL", "vae": "VAE", "samples": "LATENT", "image": "IMAGE", "control_net": "CONTROL_NET"}
+_POOL = 2**22 + 1
 _WIDGETS = {int: "INT", float: "FLOAT", str: "STRING", bool: "BOOLEAN"}
 
 
@@ -27,6 +28,10 @@ def randomise(model, seed=0):
     """ComfyUI's layers skip initialisation. These scales keep every block's effect near its input's size."""
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
+        if weight.numel() > _POOL:  # a full-size model would take minutes
+            pool = (torch.randn(_POOL, generator=generator) / weight[0].numel() ** 0.5).to(weight.dtype)
+            weight.data = pool.repeat(weight.numel() // _POOL + 1)[: weight.numel()].view(weight.shape).clone()
+            continue
         noise = torch.randn(weight.shape, generator=generator)
         is_norm = (weight.ndim <= 1 and not name.endswith("bias")) or name.endswith("gamma")
         values = 1 + noise / 10 if is_norm else noise / (10 if weight.ndim == 1 else weight[0].numel() ** 0.5)
