@@ -80,7 +80,7 @@ def median_and_spread(values):
 
 
 def against_eager(contenders, rounds, inverse=False):
-    """By name, a figure over eager's in the same round, with its interval. Each contender is a function that gives it."""
+    """Each contender is a function that gives a figure. By name, that over eager's in the same round."""
     values = {name: [] for name in contenders}
     for round in range(rounds):
         for name, measure in in_turn(contenders.items(), round):

@@ -16,7 +16,8 @@ import peft
 import torch
 from figures import add_device_arguments, against_eager, print_table
 
-sys.path[:0] = map(str, (Path(__file__).parents[1], Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1]))  # the package need not be installed
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support import relative_error
 from support.pipelines import flux_transformer

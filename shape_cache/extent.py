@@ -39,6 +39,8 @@ class _Range:
 
 def extent(header: Header) -> dict[str, Any]:
     """`ranges` are in the block's own units, each with the other sizes held as they were at the build."""
+    if not header.is_block:
+        return {"covers": header.region_name, "ranges": {}}
     coverage, built_for = header.coverage, header.built_for
     roles = size_roles({leaf: coverage.example.shape(leaf) for leaf in coverage.example.tensors})
     if coverage.example.batch:

@@ -90,7 +90,7 @@ class Paces:
         self._cases: dict[Hashable, Case] = {}
 
     def case(self, setup: Hashable) -> Case:
-        case = self._cases[setup] = self._cases.pop(setup, None) or Case()
+        case = self._cases[setup] = self._cases.pop(setup, Case())
         if len(self._cases) > _KEPT_CASES:
             self._cases = dict(list(self._cases.copy().items())[1:])
         return case

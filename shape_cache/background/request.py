@@ -47,7 +47,9 @@ class Request:
         if self.is_void or self.region.trace_failure(self) or self.region.in_job_because:
             return True
         bindings = [delivery.binding for delivery in self.answers() if delivery.binding]
-        return bool(bindings) and any(map(self._fits, bindings))
+        built = (bucket for bucket in self.region.buckets if bucket.program and bucket.header.id not in self.missed)
+        bindings += [binding for bucket in built if self._is_covered(bucket.header) for binding in bucket.bindings]
+        return any(map(self._fits, bindings))
 
     def answers(self) -> list[Delivery]:
         """The buckets that have come since its run began, and cover its sizes."""

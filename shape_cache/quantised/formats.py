@@ -36,7 +36,7 @@ def _six_bits(octets: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Parts(NamedTuple):
-    """A value is `scale * (integer - zero) + offset`. Each of the two is one of the halves, perhaps times a small integer."""
+    """A value is `scale * (integer - zero) + offset`. Those two are halves, perhaps times small integers."""
 
     integers: Tensor  # uint8
     zero: int

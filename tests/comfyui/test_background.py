@@ -1,9 +1,13 @@
 """The default settings on a new install: no job waits for a build."""
 
+import shutil
+
 import psutil
 import pytest
+from support import relative_error
+from support.buckets import RELEASED_WAN
 from support.versions import batch_like_1
-from support.workflows import compile_node, lora, small, submit_checked, workflow
+from support.workflows import bypassed, compile_node, lora, small, submit_checked, workflow
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.xdist_group("background")]
 SMALL = {"size": (64, 64)}
@@ -29,6 +33,19 @@ def test_with_freeze_one_warm_up_job_turns_later_ones_compiled_with_no_build_in_
         assert (job.compiled, job.run["frozen"], job.reasons) == (True, True, "")
     assert fresh.request("/probe/counts") == {"builds": 0, "traces": 0, "compiler_runs": 0}
     assert fresh.graphs_on_disk() == len(fresh.buckets(job.run["model_hash"])) == 2
+
+
+def test_a_job_that_fits_only_compiled_waits_for_its_build_and_is_verified_on_fewer_tokens(fresh):
+    node = compile_node(background=True, duck_shape=True)
+    nodes = workflow("wan", node, ("FitsOnlyCompiled", {}), size=(512, 384), tokens=8)
+    job = fresh.submit(nodes)
+    assert (job.error, job.builds, job.run["compiled_calls"], job.run["eager_calls"]) == (None, 1, 6, 1)
+    assert "ran out of memory uncompiled" in job.reasons
+    assert "unverified" not in job.reasons
+    assert "ran out of memory" in fresh.submit(bypassed(nodes)).error["exception_message"]
+    nodes["sampler"]["inputs"]["model"] = ["loader", 0]
+    assert relative_error(job.latents["save"], fresh.submit(nodes).latents["save"]) < 1e-4
+    fresh.wait_for_builds()
 
 
 @pytest.mark.parametrize("model", [small("one-level UNet"), "wan-quantised"], ids=["UNet", "quantised"])
@@ -72,9 +89,22 @@ def test_another_packs_model_is_built_in_the_server_while_the_queue_is_empty(fre
     assert fresh.request("/probe/counts")["builds"] == before["builds"] + 1
 
 
-def test_a_bucket_that_calls_its_norms_still_serves(fresh):
-    """The first release built no others. A hook on a norm gets one today."""
+def test_a_hook_on_a_norm_gets_a_bucket_that_calls_its_norms(fresh):
     node = compile_node(dynamic=False, unbacked=False)
     hooked = [("TorchHook", {"path": f"blocks.{index}.self_attn.norm_q", "strength": 2.0}) for index in range(3)]
-    jobs = [submit_checked(fresh, workflow("wan", node, *chain, **SMALL)) for chain in (hooked, [])]
-    assert [(job.builds, job.compiled) for job in jobs] == [(1, True), (0, True)]
+    job = submit_checked(fresh, workflow("wan", node, *hooked, **SMALL))
+    assert (job.builds, job.compiled) == (1, True)
+
+
+def test_a_frozen_model_whose_bucket_has_an_earlier_graph_form_is_built_again_by_itself(fresh):
+    shutil.copytree(RELEASED_WAN, fresh.store, dirs_exist_ok=True)
+    node = compile_node(background=True, freeze_after_warmup=True)
+    first = submit_checked(fresh, workflow(small("Wan"), node, **SMALL))
+    assert (first.eager, first.run["frozen"], first.run["queued_builds"]) == (True, False, True)
+    assert "Shape Cache's graph form changed from unset to 2" in first.reasons
+    fresh.wait_for_builds()
+    job = submit_checked(fresh, workflow(small("Wan"), node, size=(96, 64)))
+    assert (job.compiled, job.run["frozen"], job.builds) == (True, True, 0)
+    (old,) = RELEASED_WAN.glob("*/*.safetensors")
+    assert [b["pinned"] for b in fresh.buckets(job.run["model_hash"]) if b["id"] == old.stem] == [True]
+    assert (fresh.store / old.relative_to(RELEASED_WAN)).read_bytes() == old.read_bytes()

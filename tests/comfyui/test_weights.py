@@ -103,3 +103,22 @@ def test_gguf_of_mixed_types_with_loras(warm):
     if not warm.has_gguf:
         pytest.skip("GGUF was NOT tested: this ComfyUI has no custom_nodes/ComfyUI-GGUF.")
     toggle_loras(warm, ("UnetLoaderGGUF", {"unet_name": "flux.gguf"}), "flux")
+
+
+def test_gguf_weights_are_unpacked_by_a_bucket_for_each_type_with_any_lora(warm):
+    if not warm.has_gguf:
+        pytest.skip("GGUF was NOT tested: this ComfyUI has no custom_nodes/ComfyUI-GGUF.")
+    loader = "UnetLoaderGGUF", {"unet_name": "flux.gguf"}
+    first = submit_checked(warm, workflow(loader, compile_node(), **SMALL))
+    warm.wait_for_builds()
+
+    def hits():
+        return {b["region"]: b["hits"] for b in warm.buckets(first.run["model_hash"]) if "weights" in b["region"]}
+
+    one, other, dora = lora("flux"), lora("flux-other", 0.5), lora("flux-dora")
+    for chain, size in (([], 64), ([one], 96), ([one, other], 128), ([dora], 64)):
+        before, nodes = hits(), workflow(loader, *chain, compile_node(), size=(size, 64))
+        assert costs_nothing(with_and_without(warm, nodes) if chain else submit_checked(warm, nodes))
+        assert [name for name, count in sorted(hits().items()) if count > before[name]] == [
+            f"{name} weights" for name in ("Q4_0", "Q5_1", "Q8_0")
+        ]

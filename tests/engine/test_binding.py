@@ -1,5 +1,6 @@
 """A restore with no trace serves only the code and state that were traced. `verify` is off, so as not to help."""
 
+import contextlib
 import dataclasses
 import shutil
 import types
@@ -94,14 +95,15 @@ def test_a_restore_needs_no_trace(frozen):
     assert (job.compiled, job.run["restored"], job.traces, job.builds, job.compiler_runs) == (True, 1, 0, 0, 0)
 
 
-@pytest.mark.parametrize("when", ["before the restore", "after it"])
+@pytest.mark.parametrize("when", ["before the restore", "after it", "in the middle of a run"])
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_gives_eagers_result(frozen, monkeypatch, change, when):
     toy = frozen()
-    if when == "after it":
-        assert toy(prompt=6).compiled
-    CHANGES[change](monkeypatch, toy)
-    assert toy(prompt=6).eager
+    with toy.handle.run() if when == "in the middle of a run" else contextlib.nullcontext():
+        if when != "before the restore":
+            assert toy(prompt=6).compiled
+        CHANGES[change](monkeypatch, toy)
+        assert toy(prompt=6).run["eager_calls"] == 2
 
 
 def test_one_tensor_for_two_arguments_is_another_call(frozen):

@@ -118,7 +118,7 @@ def test_no_memory_for_the_check_leaves_the_bucket_in_use_and_unverified(warm_st
     assert (toy().compiled, verified()) == (True, True)
 
 
-def test_the_check_needs_one_block_calls_memory_and_a_copy_of_its_inputs(warm_store):
+def test_the_check_takes_no_more_of_the_devices_memory_than_an_eager_call(warm_store):
     x, context = torch.randn(1, 2**19, WIDTH), torch.randn(1, 4, WIDTH)
     toy = Compiled(warm_store)
     toy()
@@ -127,4 +127,4 @@ def test_the_check_needs_one_block_calls_memory_and_a_copy_of_its_inputs(warm_st
     eager, checked = (peak_bytes(lambda model=model: model.stack[0](x, context)) for model in (toy.eager, toy.model))
     assert region.buckets[0].verified
     assert eager >= 3 * x.nbytes
-    assert checked <= eager + 1.01 * x.nbytes
+    assert checked <= eager + torch.get_rng_state().nbytes

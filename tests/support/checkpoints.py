@@ -84,6 +84,11 @@ def main(folder):
             save_file(lora(model, seed), folder / "loras" / f"{name}{suffix}.safetensors")
         for suffix, formats in FORMATS.items():
             save_file(quantised(model, formats), folder / "diffusion_models" / f"{name}-{suffix}.safetensors")
+    scales = {
+        f"diffusion_model.{name}.dora_scale": torch.ones(flux.get_submodule(name).out_features, 1)
+        for name in _block_layers(flux)
+    }
+    save_file(lora(flux, 0) | scales, folder / "loras" / "flux-dora.safetensors")
     write_gguf(flux, "flux", folder / "diffusion_models" / "flux.gguf")
 
 

@@ -61,7 +61,7 @@ def flux():
 
 
 def flux_transformer(sizes, device="cpu", dtype=torch.float32, types=()):
-    """Made in its dtype, or a full-size one would not fit. With `types`, its blocks' weights are packed in them by turns."""
+    """Made in its dtype, or a full-size one would not fit. Its blocks' weights are packed in `types` by turns."""
     before = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:

@@ -85,9 +85,9 @@ def toy_inputs(batch=1, tokens=6, prompt=4, **options):
 class Compiled:
     """A second one on the same store shares nothing in memory with the first, as after a restart."""
 
-    def __init__(self, store, model=None, **settings):
+    def __init__(self, store, model=None, eager=None, **settings):
         self.model = (Toy() if model is None else model).eval()
-        self.eager = copy.deepcopy(self.model)
+        self.eager = copy.deepcopy(self.model) if eager is None else eager
         self.handle = shape_cache.compile(self.model, store, **{"background": False, **settings})
 
     def both(self):

@@ -157,11 +157,11 @@ def bypassed(nodes):
     }
 
 
-def with_and_without(server, nodes, bound=1e-4):
+def with_and_without(server, nodes, bound=1e-4, effect=1e-2):
     """The checked job, having also checked that the nodes between its loader and its sampler change the picture."""
     job = submit_checked(server, nodes, bound)
     nodes["sampler"]["inputs"]["model"] = ["loader", 0]
-    assert relative_error(job.latents["save"], server.submit(nodes).latents["save"]) > 1e-2
+    assert relative_error(job.latents["save"], server.submit(nodes).latents["save"]) > effect
     return job
 
 

@@ -5,6 +5,7 @@ import copy
 import itertools
 import threading
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -182,3 +183,20 @@ class Fail(Node):
 
     def run(self, samples):
         raise RuntimeError("a node after the sampler failed")
+
+
+class FitsOnlyCompiled(Node):
+    """Wan's first block runs out of memory in its feed-forward, unless generated code has called that."""
+
+    def run(self, model):
+        def context(patcher):
+            layer = patcher.model.diffusion_model.blocks[0].ffn[0]
+
+            def allocate(input, weight, *_):
+                callers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+                if weight is layer.weight and input.shape[1] > 600 and "<string>" not in callers:
+                    _run_out_of_memory()
+
+            return _before(torch.nn.functional, "linear", allocate)
+
+        return (around_sampling(model, context),)

@@ -1,6 +1,8 @@
 """Measures the model calls of a job, whatever compiles them."""
 
 import contextlib
+import itertools
+import sys
 import time
 
 import torch
@@ -50,6 +52,24 @@ class Measured(Node):
             return contextlib.nullcontext()
 
         model = around_sampling(model, afresh)
+        model.set_model_unet_function_wrapper(step)
+        return (model,)
+
+
+class Counted(Node):
+    """For each step, the calls of Python functions: what host time follows, but exact."""
+
+    def run(self, model):
+        def step(apply_model, call):
+            calls = itertools.count()
+            sys.setprofile(lambda frame, event, _: event == "call" and next(calls))
+            try:
+                return apply_model(call["input"], call["timestep"], **call["c"])
+            finally:
+                sys.setprofile(None)
+                measured["calls"] = next(calls)
+
+        model = model.clone()
         model.set_model_unet_function_wrapper(step)
         return (model,)
 

@@ -1,0 +1,60 @@
+"""A warm block takes less Python and no more memory than eager, and still sees all that it skips."""
+
+import pytest
+from support.workflows import compile_node, lora, submit_checked, with_and_without, workflow
+
+pytestmark = pytest.mark.comfyui
+SMALL = {"size": (64, 64)}
+FROZEN = compile_node(freeze_after_warmup=True, warmup_runs=0)
+CALLED_LIVE = [
+    *("ComfyUI's layer class", "torch's layer class", "torch's layer function", "a layer's hook", "a layer's weight"),
+    *("a layer's cast", "a norm's weight"),
+]
+IN_THE_GRAPH = [
+    *("ComfyUI's norm class", "torch's norm class", "a weightless norm's class", "torch's norm function"),
+    *("a norm's cast", "a norm's setting", "a part's hook", "the call of a layer", "a hook on all modules"),
+]
+
+
+@pytest.mark.parametrize("what", [*CALLED_LIVE, *IN_THE_GRAPH])
+def test_what_is_replaced_or_hooked_in_the_middle_of_a_step_takes_effect(warm, what):
+    nodes = workflow("flux", FROZEN, ("ReplacedInTheLastStep", {"what": what}), **SMALL)
+    job = with_and_without(warm, nodes, effect=1e-3)
+    assert (job.builds, job.compiled) == (0, what in CALLED_LIVE)
+    assert job.run["compiled_calls"] >= 18  # all before it
+
+
+def test_an_int8_layer_keeps_its_activation(warm):
+    job = submit_checked(warm, workflow("wan-int8", compile_node(), ("FoldedActivations", {}), **SMALL), 2e-2)
+    assert (job.builds, job.compiled) == (0, True)
+
+
+def test_a_backend_that_takes_containers_can_free_q_k_and_v(warm):
+    job = warm.submit(workflow("wan", compile_node(), ("HandedOverAttention", {}), **SMALL))
+    assert (job.error, job.compiled) == (None, True)
+
+
+def both(server, model, chain, probe, figure, **job):
+    """The figure without the node, and with it."""
+    for node in ([], [compile_node()]):
+        assert server.submit(workflow(model, *chain, *node, probe, **job)).error is None
+        yield server.request("/probe/measured")[figure]
+
+
+@pytest.mark.parametrize("model", ["flux", "wan"])
+@pytest.mark.parametrize(("offloaded", "share"), [(False, 0.6), (True, 0.9)])
+def test_a_step_makes_fewer_python_calls_than_eager(warm, model, offloaded, share):
+    chain = [lora(model), *[("Offloaded", {"share": 0.5})] * offloaded]
+    eager, compiled = both(warm, model, chain, ("Counted", {}), "calls", **SMALL)
+    assert compiled < share * eager
+
+
+@pytest.mark.parametrize(("model", "share"), [("flux", 1.0), ("wan", 0.8)])
+def test_peak_memory_is_below_eagers_and_an_attention_override_adds_none(warm, model, share):
+    measured = "Measured", {"memory": True}
+    (eager, plain), (_, overridden) = (
+        both(warm, model, chain, measured, "bytes", size=(512, 512), tokens=8)
+        for chain in ([], [("PlainOverride", {})])
+    )
+    assert max(plain) <= share * max(eager)
+    assert overridden[-1] <= plain[-1]
