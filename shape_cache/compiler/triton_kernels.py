@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..digest import digest
 from ..files import ensure_content, write_atomically
 
 _GROUP = "__grp__"  # Triton's index of a kernel's files; it holds absolute paths, so it is written anew
@@ -74,7 +75,8 @@ def pack(kernel: Any, config: Any, cache_key: str) -> bytes:
     # Not Triton's own idea of its folder: a worker may have compiled this, and Inductor tells only the worker.
     (index,) = Path(triton_cache_dir(kernel.triton_meta["device"]), cache_key).glob(f"{_GROUP}*")
     settings = {name: value for name, value in vars(config).items() if isinstance(value, (dict, int, type(None)))}
-    manifest = {"cache_key": cache_key, "group": index.name.removeprefix(_GROUP), "config": settings}
+    group = index.name.removeprefix(_GROUP)
+    manifest = {"cache_key": cache_key, "group": group, "config": settings, "source": digest(kernel.fn.src)}
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(_MANIFEST, json.dumps(manifest))
@@ -86,23 +88,46 @@ def pack(kernel: Any, config: Any, cache_key: str) -> bytes:
 def adopt(kernel: Any, blob: bytes) -> None:
     """Gives an autotuner its one stored configuration and binary, so that it neither compiles nor tunes."""
     from triton import Config
-    from triton.runtime.cache import FileCacheManager
 
     with zipfile.ZipFile(io.BytesIO(blob)) as archive:
         manifest = json.loads(archive.read(_MANIFEST))
-        cache = FileCacheManager(manifest["cache_key"])
-        files = {file: cache.put(archive.read(file), file) for file in archive.namelist() if file != _MANIFEST}
-    cache.put_group(manifest["group"], files)
+        files = {file: archive.read(file) for file in archive.namelist() if file != _MANIFEST}
+    if "source" in manifest and manifest["source"] != digest(kernel.fn.src):
+        raise LookupError(f"the stored kernel is not {kernel.fn.__name__}, which would have to be built")
     config = Config({})
     vars(config).update(manifest["config"], found_by_coordesc=True, found_by_combo_autotune=True)
     before = kernel.configs, kernel.compile_results, kernel.launchers
     kernel.configs, kernel.compile_results, kernel.launchers = [config], [], []
     try:
-        with _compiling_refused():
+        with _cache_holding(manifest["group"], files), _compiling_refused():
             kernel.precompile(warm_cache_only=True)
     except Exception:
         kernel.configs, kernel.compile_results, kernel.launchers = before  # a later build shares this object
         raise
+
+
+@contextlib.contextmanager
+def _cache_holding(group: str, files: dict[str, bytes]) -> Iterator[None]:
+    """Puts the files under the key that Triton asks for in this thread, which need not be the builder's.
+
+    That key has the version of `ptxas`, and torch 2.11 switches to its own copy only in a process that compiles.
+    The bucket's key already fixes the GPU, torch and Triton.
+    """
+    from triton.compiler import compiler
+
+    get_cache_manager, thread = compiler.get_cache_manager, threading.get_ident()
+
+    def filled(key: str) -> Any:
+        cache = get_cache_manager(key)
+        if threading.get_ident() == thread:
+            cache.put_group(group, {file: cache.put(content, file) for file, content in files.items()})
+        return cache
+
+    compiler.get_cache_manager = filled
+    try:
+        yield
+    finally:
+        compiler.get_cache_manager = get_cache_manager
 
 
 @contextlib.contextmanager
