@@ -1,9 +1,11 @@
 """How a Triton kernel travels in a bucket. Triton compiles for a GPU with none present; only launching needs one."""
 
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
+from support.probe_pack.counting import counts
 
 from shape_cache.compiler import triton_kernels
 
@@ -79,6 +81,17 @@ def test_a_stored_kernel_comes_back_with_one_configuration_and_no_compilation(ne
     assert restored.config.all_kwargs() == winner.config.all_kwargs()
 
 
+def test_a_kernel_comes_back_in_a_process_that_has_another_ptxas(new_install, compilations, monkeypatch):
+    winner, blob = built(new_install())
+    before, binary = compilations(), Path(winner.kernel.cubin_path).read_bytes()
+    monkeypatch.setattr("triton.backends.nvidia.compiler.get_ptxas_version", lambda *_: "another release")
+    kernel = new_install()
+    triton_kernels.adopt(kernel, blob)
+    (restored,) = kernel.compile_results
+    assert restored.kernel.hash != winner.kernel.hash
+    assert (compilations(), Path(restored.kernel.cubin_path).read_bytes()) == (before, binary)
+
+
 def test_a_restore_takes_nothing_from_a_damaged_folder(new_install, compilations):
     from torch._inductor.codecache import PyCodeCache
 
@@ -101,3 +114,21 @@ def test_a_kernel_that_triton_would_compile_is_refused_and_can_still_be_built(ne
     assert compilations() == before
     built(other)
     assert compilations() > before
+
+
+def test_a_triton_that_is_told_to_ignore_its_cache_compiles_nothing_in_a_restore(new_install, compilations):
+    _, blob = built(new_install())
+    before = compilations()
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.always_compile = True
+        with pytest.raises(LookupError, match="Triton does not accept"):
+            triton_kernels.adopt(new_install(), blob)
+    assert compilations() == before
+
+
+def test_asking_ptxas_for_its_version_does_not_count_as_compiling(new_install):
+    kernel, before = new_install(), counts()["compiler_runs"]
+    subprocess.run([triton.knobs.nvidia.ptxas.path, "--version"], check=True, capture_output=True)
+    assert counts()["compiler_runs"] == before
+    built(kernel)
+    assert counts()["compiler_runs"] == before + len(kernel.compile_results)

@@ -19,6 +19,8 @@ from .loopback import Loopback
 from .outcome import Outcome
 
 _GGUF = "ComfyUI-GGUF"
+# Inductor sets the last two in a process that has compiled. A restart must find Triton as a new shell would.
+_NOT_INHERITED = ("SHAPE_CACHE_DIR", "TRITON_CACHE_DIR", "TRITON_PTXAS_PATH")
 
 
 def write_checkpoints(comfyui, folder):
@@ -61,7 +63,7 @@ class Server(Loopback):
         command = [sys.executable, "main.py", "--listen", "127.0.0.1", "--port", str(self.choose_port())]
         command += ["--base-directory", self.folder, "--models-directory", self.models, "--disable-api-nodes"]
         command += ["--database-url", "sqlite:///:memory:", "--use-pytorch-cross-attention", *flags]
-        inherited = {name: value for name, value in os.environ.items() if name != "SHAPE_CACHE_DIR"}
+        inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         environment = {**inherited, "TORCHINDUCTOR_CACHE_DIR": tempfile.mkdtemp(dir=self.folder), **environment}
         self._inductor = Path(environment["TORCHINDUCTOR_CACHE_DIR"])
         with self.started(command, self.comfyui, environment, "/system_stats"):

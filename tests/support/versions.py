@@ -5,8 +5,9 @@ import inspect
 import pytest
 import torch._dynamo.decorators
 
-# Without it (torch 2.9) the batch is backed, so batch 1 and larger batches need a bucket each.
-UNBACKED = "shape_id" in inspect.signature(torch._dynamo.decorators.mark_unbacked).parameters
+_MARKING = inspect.signature(torch._dynamo.decorators.mark_unbacked).parameters
+# Without them (torch 2.9 to 2.11) the batch is backed, so batch 1 and larger batches need a bucket each.
+UNBACKED = {"hint_override", "shape_id", "min", "max"} <= set(_MARKING)
 BACKED = int(not UNBACKED)  # the builds of a region at the first batch of the other kind
 needs_unbacked = pytest.mark.skipif(not UNBACKED, reason="this torch has no unbacked batch")
 

@@ -8,10 +8,15 @@ _COMPILER = re.compile(r"(g\+\+|gcc|c\+\+|cc|clang(\+\+)?|cl|ptxas)(-\d+)?(\.exe
 _launches = []
 
 
+def _asks_ptxas_version(command):
+    return Path(command[0]).stem == "ptxas" and list(command[1:]) == ["--version"]
+
+
 def _audit(event, arguments):
     if event == "subprocess.Popen":
         command = arguments[1].split() if isinstance(arguments[1], str) else arguments[1]
-        if _COMPILER.fullmatch(Path(command[0]).name):
+        # Triton asks ptxas for its version in order to look a kernel up, so in a restore too.
+        if _COMPILER.fullmatch(Path(command[0]).name) and not _asks_ptxas_version(command):
             _launches.append(command[0])
 
 
