@@ -7,7 +7,16 @@ from dataclasses import dataclass
 from .expressions import Expression, holds, sizes_in
 from .families import dimension_words
 
+MAX_32_BIT_INDEX = 2**31 - 1
 _BOUNDS = {"==": "{}", ">=": "{} or more", "<=": "{} or less", "!=": "anything but {}"}
+
+
+def is_index_limit(condition: Expression) -> bool:
+    """Whether it keeps a buffer within a GPU kernel's 32-bit indices. Torch may move a constant term to the bound."""
+    match condition:
+        case ["<=", _, int(bound)]:
+            return MAX_32_BIT_INDEX // 2 < bound < MAX_32_BIT_INDEX * 2
+    return False
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,10 @@ class Coverage:
     def covers(self, call: Shapes) -> bool:
         return self.takes_arguments(call) and not self._failed(call)
 
+    @property
+    def indexes_in_32_bits(self) -> bool:
+        return any(map(is_index_limit, self.conditions))
+
     def takes_arguments(self, call: Shapes) -> bool:
         """Whether the call differs in its sizes at most."""
         return not self._other_arguments(call)
@@ -73,6 +86,8 @@ class Coverage:
     def _explain(self, condition: Expression, call: Shapes) -> str:
         names = sizes_in(condition)
         facts = " and ".join(f"{call.words(name)} is {call.sizes.get(name, 'not given')}" for name in names)
+        if is_index_limit(condition):
+            return f"{facts}; that is too large for this bucket's 32-bit indexing"
         match condition:
             case ["==", str(), str()]:
                 return f"{facts}; this bucket was built with the two tied"

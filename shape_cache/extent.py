@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import bisect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .bucket import Header
-from .coverage import Coverage
-from .expressions import Expression, holds, sizes_in
+from .coverage import Coverage, is_index_limit
+from .expressions import Expression, evaluate, holds, sizes_in
 from .families import size_roles
 from .workload import Workload
 
@@ -44,12 +44,15 @@ def extent(header: Header) -> dict[str, Any]:
     if coverage.example.batch:
         roles["batch"] = coverage.example.batch
     ranges = {role: _range(coverage, name, _ENDLESS.get(role, _ENDLESS_SIZE)) for role, name in roles.items()}
-    words = [_size({role: ranges[role] for role in _PICTURE if role in ranges}, built_for)]
-    if "batch" in ranges:
-        words.append(_batch(ranges["batch"], built_for))
-    if "prompt_tokens" in ranges and not ranges["prompt_tokens"].free:
-        words.append(f"prompts of {ranges['prompt_tokens'].words()} tokens")
-    words += _limits(header, {name: role for role, name in roles.items() if not ranges[role].exact})
+    told = {role: _without_index_limits(coverage, roles[role], item) for role, item in ranges.items()}
+    words = [_size({role: told[role] for role in _PICTURE if role in told}, built_for)]
+    if "batch" in told:
+        words.append(_batch(told["batch"], built_for))
+    if "prompt_tokens" in told and not told["prompt_tokens"].free:
+        words.append(f"prompts of {told['prompt_tokens'].words()} tokens")
+    words += _limits(header, {name: role for role, name in roles.items() if not told[role].exact})
+    if told != ranges:
+        words.append(_index_limit(coverage))
     return {
         "covers": ", ".join(filter(None, words)) or "calls like the one that it was built for",
         "ranges": {role: [item.low, item.high] for role, item in ranges.items()},
@@ -67,6 +70,24 @@ def _range(coverage: Coverage, name: str, endless: int) -> _Range:
     low = 1 + bisect.bisect_left(range(1, built), True, key=covered)
     high = built - 1 + bisect.bisect_left(range(built, endless + 1), True, key=lambda size: not covered(size))
     return _Range(built, low, None if high >= endless else high)
+
+
+def _without_index_limits(coverage: Coverage, name: str, item: _Range) -> _Range:
+    """Those limit a product of sizes, so they are told once and not as the end of each range."""
+    if item.high is None:
+        return item
+    sizes, tied = coverage.example.sizes, _tied(coverage, name)
+    limits = [condition for condition in coverage.conditions if is_index_limit(condition)]
+    beyond = {**sizes, **dict.fromkeys(tied, item.high + 1)}
+    is_fixed = any(["==", other, item.built] in coverage.conditions for other in tied)
+    return item if is_fixed or all(holds(limit, beyond) for limit in limits) else replace(item, high=None)
+
+
+def _index_limit(coverage: Coverage) -> str:
+    limits = filter(is_index_limit, coverage.conditions)
+    times = min(bound / max(evaluate(size, coverage.example.sizes), 1) for _, size, bound in limits)
+    shown = int(times) if times >= 10 else int(times * 10) / 10
+    return f"up to {shown} times the size that it was built for (32-bit indexing)"
 
 
 def _is_tie(condition: Expression) -> bool:

@@ -81,7 +81,7 @@ class Region:
             if len(remembered) >= _REMEMBERED_SHAPES:
                 remembered.clear()
             buckets = [bucket for bucket in self.buckets if bucket.header.coverage.covers(call.shapes)]
-            buckets.sort(key=lambda bucket: not bucket.header.favourite)
+            buckets.sort(key=lambda item: (not item.header.favourite, not item.header.coverage.indexes_in_32_bits))
             remembered[call.signature] = buckets
         return buckets
 

@@ -14,6 +14,7 @@ from torch import fx
 
 from ..errors import Miss
 from .buffers import Schedule, write_in_place
+from .gpu import gpu_settings
 from .program import Program
 from .rewrites import gelu, rsqrt
 from .scratch import checked_headers, own_inductor_folder
@@ -50,14 +51,15 @@ def build(
 
     def generate(lowered: fx.GraphModule, lowered_inputs: Sequence[Any], **options: Any) -> Any:
         counts.append(_counts(lowered))
+        compile_lowered = config.patch(gpu_settings(lowered))(compile_fx.compile_fx_inner)
         code = None
         if overwritten:
             in_place = copy.deepcopy(lowered)
             write_in_place(in_place, overwritten)
-            code = compile_fx.compile_fx_inner(in_place, lowered_inputs, **options)
+            code = compile_lowered(in_place, lowered_inputs, **options)
         if code is None or not schedule.writes_last:  # then the new values are copied in afterwards
             (torch._guards.TracingContext.get().output_strides or []).clear()
-            code = compile_fx.compile_fx_inner(lowered, lowered_inputs, **options)
+            code = compile_lowered(lowered, lowered_inputs, **options)
         generated.append(code)
         return code
 

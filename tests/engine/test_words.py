@@ -35,9 +35,28 @@ def header(shapes, conditions, built_for):
         (TOKENS, [*ANY_BATCH, ["==", "txt:1", 77]], SQUARE, "any size, any batch, prompts of 77 tokens"),
         (
             TOKENS,
-            [*ANY_SIZE, ["<", ["*", "img:0", "img:1", 3072], 2**31]],  # as 32-bit indexing asks
+            [*ANY_SIZE, ["<", ["*", "img:0", "img:1", 3072], 2**31]],
             SQUARE,
             "sizes with 2 to 699050 tokens (512x512 has 1024), batch 1 to 682",
+        ),
+        (
+            TOKENS,
+            [*ANY_BATCH, *ANY_SIZE, ["<=", ["*", "img:0", "img:1", 12288], 2**31 - 1]],
+            SQUARE,
+            "any size, any batch, up to 170 times the size that it was built for (32-bit indexing)",
+        ),
+        (
+            TOKENS,
+            [["==", "img:0", 1], *ANY_SIZE, ["<=", ["*", "img:1", 2**19], 2**31 - 1], ["<=", "img:1", 4095]],
+            SQUARE,
+            "any size, batch 1, up to 3.9 times the size that it was built for (32-bit indexing)",
+        ),
+        (
+            TOKENS,
+            [*ANY_BATCH, *ANY_SIZE, ["<=", ["*", "img:0", "img:1", 12288], 2**31 - 1], ["<=", "img:1", 4096]],
+            SQUARE,
+            "sizes with 2 to 4096 tokens (512x512 has 1024), any batch, "
+            "up to 170 times the size that it was built for (32-bit indexing)",
         ),
         (
             {"img": [2, 1024, 64]},
