@@ -9,13 +9,18 @@ from support.workflows import EDITING_TRACE, ONE_SIZE, compile_node, submit_chec
 
 
 @pytest.fixture(scope="session")
-def install(tmp_path_factory):
-    """Makes a new install of the pack, with a store of its own, around the real ComfyUI."""
-    comfyui = find_comfyui()
-    if comfyui is None:
+def comfyui():
+    folder = find_comfyui()
+    if folder is None:
         message = "NO COMFYUI FOUND: the node was NOT tested. Set COMFYUI_PATH to an install."
         warnings.warn(message, stacklevel=1)
         pytest.skip(message)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def install(comfyui, tmp_path_factory):
+    """Makes a new install of the pack, with a store of its own, around the real ComfyUI."""
     models = write_checkpoints(comfyui, tmp_path_factory.mktemp("models"))
     return lambda **options: Server(comfyui, tmp_path_factory.mktemp("comfy"), models, **options)
 

@@ -1,0 +1,21 @@
+"""A ComfyUI block from its trace to CUDA kernels in a store and back, with Triton's interpreter for a GPU."""
+
+import pytest
+from support.outcome import Outcome
+
+pytestmark = [pytest.mark.comfyui, pytest.mark.xdist_group("triton")]
+pytest.importorskip("triton")
+
+
+def test_a_restored_bucket_of_triton_kernels_computes_what_eager_does(comfyui, tmp_path):
+    from support.absent_gpu import output_of
+
+    jobs = output_of("triton_flux", tmp_path, comfyui, tmp_path)
+    built, restored, again = outcomes = [Outcome(**job["outcome"]) for job in jobs]
+    assert [(job.compiled, job.reasons) for job in outcomes] == [(True, "")] * 3
+    assert (built.builds, built.run["built"], restored.run["restored"]) == (1, 1, 1)
+    assert built.compiler_runs > 5  # ptxas, for each kernel
+    assert [(job.builds, job.traces, job.compiler_runs) for job in (restored, again)] == [(0, 0, 0)] * 2
+    for job in jobs:
+        assert job["error"] < 1e-5
+        assert set(job["index_types"]) == {"i32"}

@@ -1,0 +1,91 @@
+"""Runs Flux's double block through Triton kernels with no GPU, and prints what each job did as JSON.
+
+One process builds a bucket and another restores it. The arguments are ComfyUI's folder and one to work in.
+"""
+
+import copy
+import functools
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+from . import absent_gpu, comfy_blocks, relative_error
+from .interpreter import interpret
+from .probe_pack.counting import counts
+from .versions import UNBACKED
+
+WIDTH, HEADS = 32, 2
+launched = []
+
+
+def launch(kernel, args):
+    launched.append(absent_gpu.index_type(kernel))
+    interpret(kernel, args)
+
+
+def new_model():
+    from comfy.ldm.flux.layers import DoubleStreamBlock
+
+    torch.manual_seed(0)
+    model = comfy_blocks.Repeated(lambda: DoubleStreamBlock(WIDTH, HEADS, 2.0, qkv_bias=True, **comfy_blocks.layers()))
+    for weight in model.parameters():
+        weight.normal_(std=0.3)
+    return model
+
+
+def job(model, handle, batch, tokens, prompt):
+    arguments = {
+        "img": torch.randn(batch, tokens, WIDTH),
+        "txt": torch.randn(batch, prompt, WIDTH),
+        "vec": torch.randn(batch, WIDTH),
+        "pe": torch.randn(batch, 1, tokens + prompt, WIDTH // HEADS // 2, 2, 2),
+        "transformer_options": {},
+    }
+    eager, before = new_model(), counts()
+    launched.clear()
+    with torch.inference_mode():
+        given = copy.deepcopy(arguments)
+        results, expected = model(**given), eager(**arguments)
+    pairs = zip((*results, given["img"], given["txt"]), (*expected, arguments["img"], arguments["txt"]), strict=True)
+    work = {name: count - before[name] for name, count in counts().items()}
+    return {
+        "outcome": {"runs": handle.report()["runs"][-1:], **work},
+        "error": max(relative_error(*pair) for pair in pairs),
+        "index_types": list(launched),
+    }
+
+
+@functools.cache
+def set_up(comfyui):
+    absent_gpu.install(launch, binaries=True)
+    comfy_blocks.load(comfyui)
+
+
+def jobs(comfyui, folder, sizes, settings):
+    set_up(comfyui)
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)
+    model = new_model()
+    handle = comfy_blocks.compiled(model, Path(folder, "store"), verify=False, **settings)
+    return [job(model, handle, *size) for size in sizes]
+
+
+def main(comfyui, folder):
+    set_up(comfyui)
+    new_model()
+    # A fork spares the imports. Nothing that the builder compiles or sets reaches this process but through the store.
+    processes = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    with ProcessPoolExecutor(1, processes) as builder:
+        built = builder.submit(jobs, comfyui, folder, [(2, 12, 5)], {}).result()
+    frozen = {"freeze_after_warmup": True, "warmup_runs": 0}
+    restored = jobs(comfyui, folder, [(1 if UNBACKED else 2, 20, 7), (3, 9, 4)], frozen)
+    print(json.dumps([*built, *restored]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
