@@ -27,6 +27,7 @@ from .frame import Frame
 from .graph import placeholders
 from .identity import PLAIN, Unnameable, module_name
 from .modules import is_blank
+from .versions import guard_parts
 
 # By Dynamo's name for a guard: the tests that imply it.
 _TESTS = {
@@ -55,10 +56,7 @@ class Guards:
         """`conditions` are what this trace assumed of the sizes. Edited code may assume more for the same graph."""
         self._conditions = conditions
         context = cast(Any, torch._guards.TracingContext.get())
-        self._guards = [
-            (guard.create_fn_name(), guard.originating_source, getattr(guard.create_fn, "keywords", {}))
-            for guard in context.guards_context.dynamo_guards
-        ]
+        self._guards = list(map(guard_parts, context.guards_context.dynamo_guards))
         self._tracked = [tracked.source for tracked in context.fake_mode.shape_env.tracked_fakes]
         self._code: list[CodeType] | None = list(context.traced_code) if hasattr(context, "traced_code") else None
         arguments = [node.meta["grapharg"] for node in placeholders(graph)]

@@ -35,6 +35,18 @@ def _can_bound_unbacked() -> bool:
     return {"hint_override", "shape_id", "min", "max"} <= set(parameters)
 
 
+def guard_parts(guard: Any) -> tuple[str, Any, dict[str, Any]]:
+    """The kind, the source and the options of one of Dynamo's guards."""
+    from torch._dynamo.source import AttrSource, NNModuleSource
+
+    kind, source, options = guard.create_fn_name(), guard.originating_source, getattr(guard.create_fn, "keywords", {})
+    if kind == "HASATTR" and "attr" not in options:  # torch 2.11 puts this guard on the attribute, not on its owner
+        attribute = source.base if isinstance(source, NNModuleSource) else source
+        if isinstance(attribute, AttrSource):
+            return kind, attribute.base, {"attr": attribute.member}
+    return kind, source, options
+
+
 def matmul_precision(device: torch.device) -> str:
     backend = getattr(torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn, "matmul", None)
     # From torch 2.9 the older getter raises once the newer setter has been used.
