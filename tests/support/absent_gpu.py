@@ -18,6 +18,7 @@ import torch._inductor.compile_fx
 import triton
 from torch._dynamo.device_interface import CudaInterface
 from torch._inductor import config, scheduler
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.runtime_utils import triton_hash_to_path_key
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
@@ -119,6 +120,12 @@ def _allocate_on_cpu():
     guards._empty_strided_cuda = guards._empty_strided_cpu
     torch.cuda._DeviceGuard = contextlib.nullcontext
     torch._C._cuda_getCurrentRawStream = lambda index: 0
+    written = PythonWrapperCodegen.val_to_arg_str
+
+    def on_cpu(wrapper, value, *args, **kwargs):
+        return written(wrapper, torch.device("cpu") if isinstance(value, torch.device) else value, *args, **kwargs)
+
+    PythonWrapperCodegen.val_to_arg_str = on_cpu
 
 
 def _replace_launches(launch, binaries):
