@@ -22,8 +22,8 @@ def load(comfyui):
         sys.modules[name] = ModuleType(name)
         sys.modules[name].__path__ = [str(folder)]
     host = pack("nodes.host").ComfyHost
-    decompositions = host.decompositions
-    host.decompositions = lambda self, device: decompositions(self, absent_gpu.GPU)
+    tuning = host.tuning
+    host.tuning = lambda self, device: tuning(self, absent_gpu.GPU)
     inductor = pack("shape_cache.compiler.inductor")
     inductor.build = absent_gpu.on_gpu(inductor.build)
 
