@@ -19,7 +19,7 @@ from ..shape_cache.layers import FUSED, layer_kind
 from ..shape_cache.machine import package_version
 from ..shape_cache.patches import names_in, refuse
 from ..shape_cache.run import Run
-from . import activations, attention, attention_patches, direct, patches, rope, weights
+from . import activations, attention, attention_patches, direct, layouts, patches, rope, weights
 from .worker_setup import take_flags
 
 
@@ -32,6 +32,8 @@ class ComfyHost(Host):
         return super().ingredients() | ({"comfy-kitchen": version} if version else {})
 
     def tuning(self, device: torch.device) -> Tuning:
+        if device.type == "cuda":
+            return Tuning(rewrite=layouts.after(activations.keep_with_their_layers))
         return Tuning(rope.decompositions() if device.type == "cpu" else {}, activations.keep_with_their_layers)
 
     def manages(self, layer: nn.Module) -> bool:

@@ -19,3 +19,4 @@ def test_a_restored_bucket_of_triton_kernels_computes_what_eager_does(comfyui, t
     for job in jobs:
         assert job["error"] < 1e-5
         assert set(job["index_types"]) == {"i32"}
+        assert job["queries_by_token"] == [True]  # so attention's result needs no copy

@@ -12,6 +12,7 @@ import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -40,6 +41,8 @@ def new_model():
 
 
 def job(model, handle, batch, tokens, prompt):
+    from comfy import ops
+
     arguments = {
         "img": torch.randn(batch, tokens, WIDTH),
         "txt": torch.randn(batch, prompt, WIDTH),
@@ -51,13 +54,18 @@ def job(model, handle, batch, tokens, prompt):
     launched.clear()
     with torch.inference_mode():
         given = copy.deepcopy(arguments)
-        results, expected = model(**given), eager(**arguments)
+        with mock.patch.object(
+            ops, "scaled_dot_product_attention", wraps=ops.scaled_dot_product_attention
+        ) as attention:
+            results = model(**given)
+        expected = eager(**arguments)
     pairs = zip((*results, given["img"], given["txt"]), (*expected, arguments["img"], arguments["txt"]), strict=True)
     work = {name: count - before[name] for name, count in counts().items()}
     return {
         "outcome": {"runs": handle.report()["runs"][-1:], **work},
         "error": max(relative_error(*pair) for pair in pairs),
         "index_types": list(launched),
+        "queries_by_token": [call.args[0].transpose(1, 2).is_contiguous() for call in attention.call_args_list],
     }
 
 
