@@ -162,7 +162,8 @@ def _elements(access):
     """A concatenation reads each part under a mask, over more addresses than the part has."""
     stored = _traced(V.graph.get_buffer(access.name).get_layout().storage_size())
     ends = {variable: length - 1 for variable, length in access.ranges.items()}
-    span = 1 + _traced(access.index.subs(ends) - access.index.subs(dict.fromkeys(ends, 0)))
+    index = access.index.expand(identity=True)
+    span = 1 + _traced(index.subs(ends) - index.subs(dict.fromkeys(ends, 0)))
     return _traced(access.get_numel()) * stored // max(span, stored)
 
 
