@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.toys import WIDTH, Block, Compiled, Toy
-from support.versions import BACKED, batch_like_1, needs_unbacked
+from support.versions import BACKED, UNBACKED, batch_like_1, needs_unbacked
 
 from shape_cache.compiler import versions
 
@@ -54,7 +54,7 @@ def test_a_size_of_1_is_built_apart_unless_size_oblivious(warm_store):
     oblivious = Compiled(warm_store, size_oblivious=True)
     jobs = [oblivious(tokens=6), oblivious(tokens=1)]
     # Torch 2.9 traces without the question, but its Inductor then asks whether a size is 1.
-    assert [(job.builds, job.compiled) for job in jobs] == [(1, True), (BACKED, True)]
+    assert [(job.builds, job.compiled) for job in jobs] == [(1, True), (int(torch.__version__ < "2.10"), True)]
 
 
 def test_scope_whole_makes_one_call_of_one_graph(warm_store):
@@ -112,6 +112,10 @@ def test_a_model_that_cannot_take_an_unbacked_batch_gets_a_backed_one(store, blo
     assert "test_policy.py" in jobs[0].reasons
     assert "batch is 1; this bucket was built for 2 or more" in jobs[2].reasons
     assert "has a backed batch" in Compiled(store, Toy(block))(2).reasons
+
+
+def test_the_tests_expect_an_unbacked_batch_exactly_where_there_is_one():
+    assert (versions.unbacked_obstacle(1) is None) == UNBACKED
 
 
 def test_an_older_torch_gets_a_backed_batch(store, monkeypatch):
