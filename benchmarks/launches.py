@@ -54,6 +54,8 @@ class Launches(TorchDispatchMode):
         if kind in _ATTENTION:  # flash attention lays its result out like the query
             result = self._note("attention", args[:3], torch.empty_like(args[0]))
             return result if kind is aten.scaled_dot_product_attention else (result, *_on_meta(op, args, kwargs)[1:])
+        if kind is aten.dropout and not args[2]:  # torch 2.11 would decompose it into a copy that eager does not make
+            return args[0]
         if kind in _NORMS:
             with self:
                 dense = args[0].contiguous()
