@@ -10,12 +10,15 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the same count on every machine
+
 import torch
 from host import comfyui_or_exit
 from launches import Launches, describe_triton_launches, unnoticed_by
 from support import absent_gpu, comfy_blocks
 
 DTYPE = torch.bfloat16
+CALLS = 3  # by the last, nothing is left to build or to prepare
 
 
 @dataclass
@@ -90,7 +93,7 @@ def shape_cache(model):
         with handle.run(), unnoticed_by(comfy_blocks.pack("shape_cache.compiler").Trace):
             yield
         (run,) = handle.report()["runs"]
-    if run["eager_calls"] or run["built"] != 1:
+    if (run["built"], run["compiled_calls"]) != (1, CALLS):
         raise SystemExit(f"Shape Cache did not serve the block from one bucket: {run['reasons']}")
 
 
@@ -116,10 +119,10 @@ CONTENDERS = {
 
 
 def launches_of(case, contender, launches):
-    """Those of a block's third call, by when nothing is left to build or to prepare."""
+    """Those of a block's last call."""
     model = comfy_blocks.Repeated(case.block)
     with contender(model), torch.inference_mode():
-        for _ in range(3):
+        for _ in range(CALLS):
             arguments, launches.seen = case.arguments(), []
             with launches:
                 model(**arguments)
@@ -160,4 +163,5 @@ def main():
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
+        os.environ["SHAPE_CACHE_MEASURE"] = "false"  # or some calls would run eagerly, in order to be timed
         main()
