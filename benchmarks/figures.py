@@ -89,7 +89,7 @@ def against_eager(contenders, rounds, inverse=False):
     for name, own in values.items():
         ratios = [(other / one if inverse else one / other) for one, other in zip(own, eager, strict=True)]
         middle, spread = median_and_spread(ratios)
-        cells[name] = f"{middle:.2f}" + (f" ± {spread:.2f}" if rounds > 1 else "")
+        cells[name] = f"{middle:.2f} ± {spread:.2f}" if rounds > 1 else f"{middle:.3f}"
     return statistics.median(eager), cells
 
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from ..shape_cache.compiler import Operation, Site
 from ..shape_cache.compiler.modules import unpatched_parameters
-from ..shape_cache.compiler.opaque import site_of
+from ..shape_cache.compiler.opaque import kind_of
 from ..shape_cache.compiler.rewrites import gelu_
 from ..shape_cache.serving import promised
 from . import weights
@@ -23,7 +23,7 @@ KINDS = ("gelu_tanh", "swiglu")  # ComfyUI's names, which are also the kinds of 
 
 def keep_with_their_layers(graph: fx.GraphModule) -> None:
     for node in list(graph.graph.nodes):
-        if (site_of(node) or [None])[0] != "layer" or not _is_inside(node):
+        if kind_of(node) != "layer" or not _is_inside(node):
             continue
         arguments: list[Any] = list(node.args)
         steps, input = [], arguments[0][0]
@@ -32,10 +32,10 @@ def keep_with_their_layers(graph: fx.GraphModule) -> None:
             input = input.all_input_nodes[0]
         kind = _kind(steps)
         # Another layer's result with no other use, which may therefore be overwritten.
-        if kind and (site_of(input) or [None])[0] == "layer" and len(input.users) == 1:
+        if kind and kind_of(input) == "layer" and len(input.users) == 1:
             node.args = ([input], kind, *arguments[2:])
             for step in reversed(list(graph.graph.nodes)):
-                if _is_inside(step) and not step.users and not site_of(step):
+                if _is_inside(step) and not step.users and not kind_of(step):
                     graph.graph.erase_node(step)
     graph.recompile()
 

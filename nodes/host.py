@@ -13,13 +13,14 @@ from torch import nn
 
 from ..shape_cache.call import Call
 from ..shape_cache.compiler import Operation, Site, Tuning
+from ..shape_cache.compiler.opaque import UNBIASED
 from ..shape_cache.errors import Miss
 from ..shape_cache.host import Host
 from ..shape_cache.layers import FUSED, layer_kind
 from ..shape_cache.machine import package_version
 from ..shape_cache.patches import names_in, refuse
 from ..shape_cache.run import Run
-from . import activations, attention, attention_patches, direct, layouts, patches, rope, weights
+from . import activations, attention, attention_patches, convolutions, direct, layouts, patches, rope, weights
 from .worker_setup import take_flags
 
 
@@ -32,9 +33,10 @@ class ComfyHost(Host):
         return super().ingredients() | ({"comfy-kitchen": version} if version else {})
 
     def tuning(self, device: torch.device) -> Tuning:
+        rewrites = [activations.keep_with_their_layers, convolutions.add_biases_in_graph]
         if device.type == "cuda":
-            return Tuning(rewrite=layouts.after(activations.keep_with_their_layers))
-        return Tuning(rope.decompositions() if device.type == "cpu" else {}, activations.keep_with_their_layers)
+            rewrites.append(layouts.store_queries_by_token)
+        return Tuning(rope.decompositions() if device.type == "cpu" else {}, rewrites)
 
     def manages(self, layer: nn.Module) -> bool:
         return isinstance(layer, ops.CastWeightBiasOp)
@@ -57,6 +59,8 @@ class ComfyHost(Host):
 
     def layer(self, site: Site, layer: nn.Module, live: Operation, run: Run | None) -> Operation:
         operation = direct.operation_for(site, layer, live, run) if run else live
+        if site.kind == UNBIASED:
+            return convolutions.without_bias(site, layer, operation, is_direct=operation is not live)
         return activations.before(operation, site) if site.kind in activations.KINDS else operation
 
     def unpatched_layer(self, layer: nn.Module) -> dict[str, Any]:

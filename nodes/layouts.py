@@ -7,27 +7,18 @@ the query head by head, and comfy-kitchen's rotation keeps that. The kernel of a
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from ..shape_cache.compiler.graph import value_of
-from ..shape_cache.compiler.opaque import ATTENTION, site_of
+from ..shape_cache.compiler.opaque import ATTENTION, kind_of
 
 
-def after(other: Callable[[fx.GraphModule], None]) -> Callable[[fx.GraphModule], None]:
-    def rewrite(graph: fx.GraphModule) -> None:
-        other(graph)
-        _store_queries_by_token(graph)
-
-    return rewrite
-
-
-def _store_queries_by_token(graph: fx.GraphModule) -> None:
+def store_queries_by_token(graph: fx.GraphModule) -> None:
     for node in list(graph.graph.nodes):
-        if (site_of(node) or [None])[0] == ATTENTION and (rotation := _rotation_before(node)):
+        if kind_of(node) == ATTENTION and (rotation := _rotation_before(node)):
             query, key, *others = rotation.args
             with graph.graph.inserting_before(rotation):
                 # The key too: the rotation is one kernel for both.

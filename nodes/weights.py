@@ -19,6 +19,7 @@ from . import gguf_layers
 STOCK = ops.disable_weight_init
 CAST_FORWARD = "forward_comfy_cast_weights"
 _METHODS = (*CALL_METHODS, CAST_FORWARD)
+CONVOLUTION_METHODS = (CAST_FORWARD, "_conv_forward")  # a norm has the first
 _PLAIN = (nn.Parameter, Tensor, type(None))
 _PAGED_LORAS = ("weight_lowvram_function", "bias_lowvram_function")
 # What dynamic VRAM keeps on a layer. It leads to the weights, and to the whole model's pinned memory.
@@ -47,10 +48,10 @@ def _is_stock_norm(layer: nn.Module, kind: str) -> bool:
 
 
 def code_of(layer: nn.Module) -> list[stock.Place]:
-    is_norm = layers.layer_kind(layer) in layers.FUSED
+    methods = CALL_METHODS if layers.layer_kind(layer) is layers.Linear else (*CALL_METHODS, *CONVOLUTION_METHODS)
     return [
         (ops, "run_every_op"),
-        *stock.places(type(layer), _METHODS if is_norm else CALL_METHODS),
+        *stock.places(type(layer), methods),
         *gguf_layers.code_of(layer),
     ]
 
@@ -82,10 +83,13 @@ def of_norm(layer: Any, site: Site) -> list[Tensor]:
             return [weight] if bias is None else [weight, bias]
     like = torch.empty(0, dtype=site.dtype, device=site.device)
     with ops.CastBiasWeightContext(layer, like, offloadable=True) as pair:
-        # What was paged in, or sent through a stream's buffer, may be gone when the context ends.
-        is_lent = "_v" in layer.__dict__ or layer.weight.device != site.device
         found = [weight.as_subclass(Tensor) for weight in pair if weight is not None]
-        return [weight.clone() for weight in found] if is_lent else found
+        return [weight.clone() for weight in found] if is_lent(layer, site.device) else found
+
+
+def is_lent(layer: Any, device: torch.device | None) -> bool:
+    """What was paged in, or sent through a stream's buffer, may be gone when its cast ends."""
+    return "_v" in layer.__dict__ or layer.weight.device != device
 
 
 def disguise(stand_in: Any, device: torch.device) -> None:

@@ -145,6 +145,10 @@ class Call:
         """For all uses but a new trace."""
         return self.frame()
 
+    def drop_frame(self) -> None:
+        """Before the block runs another way, since the frame may hold a copy of an argument."""
+        vars(self).pop("shared_frame", None)
+
     def frame(self) -> Frame:
         """The arguments for a trace. The tensors are new objects, so that marking them leaves no trace."""
         options = self.host.traced_options(self)

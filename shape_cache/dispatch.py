@@ -69,6 +69,7 @@ def _decide(
         if isinstance(error, Unrepeatable) or run.model.host.must_raise(error):
             raise
         run.missed(plan.name, error, region, call)
+    call = None  # it may hold copies of the arguments
     try:
         return forward(*args, **kwargs)
     except Exception:

@@ -11,7 +11,7 @@ from .call import Call
 from .compiler import REJECTED, Binding, Operation, Program, Trace
 from .errors import Miss
 from .failures import explained, failed, retire
-from .lanes import open_lane
+from .lanes import open_lane, take_lane
 from .layout import overlap
 from .leaves import map_leaves
 from .making import blobs_of
@@ -67,8 +67,16 @@ def _use(run: Run, region: Region, bucket: Bucket, program: Program, way: Way, c
         _verify(run, region, bucket, program, way, call)
     # Even the last kernels can fail at sizes that they have never met.
     is_new = call.signature not in bucket.proven and not call.is_captured
-    stash = Stash(overwritten) if is_new else None
     operations = operations_for(program.sites, call, run)
+    may_be_quick = not (run.warming or torch.is_grad_enabled() or call.is_captured)
+    lane = open_lane(run, region, bucket, way, call, operations) if may_be_quick and isinstance(way, Binding) else None
+    if lane and not (is_new or bucket.unsaved):
+        call.drop_frame()
+        result = take_lane(run, [lane], call.block, call.forward, call.args, call.given_kwargs)
+        if result is not REJECTED:
+            note_served(run, region, bucket, call)
+            return result
+    stash = Stash(overwritten) if is_new else None
     try:
         # Triton kernels are tuned at their first launch.
         with run.unrecorded() if bucket.unsaved and not bucket.verified else contextlib.nullcontext():
@@ -80,8 +88,6 @@ def _use(run: Run, region: Region, bucket: Bucket, program: Program, way: Way, c
     bucket.prove(call)
     if bucket.unsaved:
         _save(run, region, bucket, program)
-    if isinstance(way, Binding) and not (run.warming or torch.is_grad_enabled() or call.is_captured):
-        open_lane(run, region, bucket, way, call, operations)
     note_served(run, region, bucket, call)
     bucket.hits += 1
     if region.is_block:
@@ -104,6 +110,7 @@ def _verify(run: Run, region: Region, bucket: Bucket, program: Program, way: Way
 
     if call.is_captured:
         return
+    call.drop_frame()
     try:
         with run.meter.waiting(), run.doing("verifying", region), run.unrecorded():
             try:
@@ -126,7 +133,7 @@ def _verify(run: Run, region: Region, bucket: Bucket, program: Program, way: Way
 
 def _execute(program: Program, operations: list[Operation], way: Way, call: Call) -> Any:
     frame, owners = call.shared_frame, owners_for(program.sites, call)
-    result = way.run(frame, lambda inputs: program(inputs, operations, owners))
+    result = way.run(frame, lambda inputs: program([*inputs], operations, owners))
     if result is REJECTED:
         raise Miss("torch's guards reject a call that they had accepted")
     for name in way.overwrites.inputs.values():

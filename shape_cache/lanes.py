@@ -63,7 +63,7 @@ def take_lane(
 
 def open_lane(
     run: Run, region: Region, bucket: Bucket, binding: Binding, call: Call, operations: list[Operation]
-) -> None:
+) -> Lane | None:
     """For a call that the bucket is about to serve by this binding."""
     lanes = run.lanes.setdefault(region.key["region"], [])
     given = call.block, call.forward, call.args, call.given_kwargs
@@ -72,11 +72,13 @@ def open_lane(
             if len(lane.sizes) >= _MOST_SIZES:
                 lane.sizes.clear()
             lane.sizes.add(found[0])
-            return
+            return lane
     if len(lanes) < _MOST_SHORTCUTS and bucket.program and (shortcut := _shortcut(bucket, binding, call, given)):
         lane = Lane(region, bucket, bucket.program, shortcut[0], bool(binding.overwrites.inputs), operations)
         lane.sizes.add(shortcut[1])
         lanes.insert(0, lane)
+        return lane
+    return None
 
 
 def _shortcut(bucket: Bucket, binding: Binding, call: Call, given: tuple[Any, ...]) -> tuple[Shortcut, Hashable] | None:

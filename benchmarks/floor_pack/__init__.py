@@ -37,7 +37,8 @@ def _script(lane, found, args, kwargs):
         if site.kind == "weights":
             return f"(w{number}, b{number})"
         if isinstance(layer, torch.nn.Conv2d):
-            return f"F.conv2d({input}, w{number}, b{number}, {layer.stride}, {layer.padding})"
+            text = f"F.conv2d({input}, w{number}, {{}}, {layer.stride}, {layer.padding})"
+            return f"({text.format(None)}, b{number})" if site.kind == "unbiased" else text.format(f"b{number}")
         input = f"torch._C._nn.gelu_({input}, approximate='tanh')" if site.kind == "gelu_tanh" else input
         return f"F.linear({input}, w{number}, b{number})"
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .opaque import ATTENTION, WEIGHTS, site_of
+from .opaque import ATTENTION, UNBIASED, WEIGHTS, kind_of
 
 
 def write_in_place(lowered: fx.GraphModule, overwritten: Sequence[int]) -> None:
@@ -37,13 +37,12 @@ class Schedule:
         operations: list[Any] = self._graph.operations
         for operation in operations:
             node = getattr(operation, "fx_node", None)
-            if (
-                getattr(operation, "op_overload", None)
-                and node
-                and (site_of(node) or [None])[0] in (ATTENTION, WEIGHTS)
-            ):
-                buffers = [operation, *getattr(operation, "outputs", ()), *operation.inputs]
-                self._graph.never_reuse_buffers.update(buffer.get_name() for buffer in buffers)
+            kind = kind_of(node) if node and getattr(operation, "op_overload", None) else None
+            if kind in (ATTENTION, WEIGHTS):
+                kept = [operation, *getattr(operation, "outputs", ()), *operation.inputs]
+            else:
+                kept = operation.outputs[1:] if kind == UNBIASED else []
+            self._graph.never_reuse_buffers.update(buffer.get_name() for buffer in kept)
         return nodes
 
     def postpone_writes(self, nodes: list[Any]) -> list[Any]:

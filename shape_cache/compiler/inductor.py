@@ -28,7 +28,7 @@ class Tuning:
     """What a host changes in a build. It acts after the graph's digest has been taken."""
 
     decompositions: dict[Any, Any] = field(default_factory=dict)  # by custom op, torch operations that can be fused
-    rewrite: Callable[[fx.GraphModule], None] = lambda graph: None
+    rewrites: Sequence[Callable[[fx.GraphModule], None]] = ()
     exact_rounding: bool = False  # round to 16 bits after each operation, as eager does
 
 
@@ -63,7 +63,8 @@ def build(
         generated.append(code)
         return code
 
-    tuning.rewrite(graph)
+    for rewrite in tuning.rewrites:
+        rewrite(graph)
     on_cpu = all(item.is_cpu for item in inputs if isinstance(item, torch.Tensor))
     with (
         own_inductor_folder() if on_cpu else contextlib.nullcontext(),
@@ -82,6 +83,9 @@ def build(
             _post_fusion_custom_pass=schedule.postpone_writes,
             reorder_for_peak_memory=config.reorder_for_peak_memory and not overwritten,  # it would undo that
             allow_buffer_reuse=False,  # a buffer that waits for its next use is memory that eager has freed
+            # On a CPU, bringing two loops together saves no launch, and keeps the tensors of both alive at once.
+            reorder_for_locality=config.reorder_for_locality and not on_cpu,
+            score_fusion_memory_threshold=2**62 if on_cpu else config.score_fusion_memory_threshold,
             emulate_precision_casts=config.emulate_precision_casts or tuning.exact_rounding,
             cpp_wrapper=False,
             benchmark_harness=False,

@@ -17,6 +17,7 @@ from ..errors import Miss
 ALIGNMENT = 16  # bytes; generated GPU code assumes it of every tensor
 WEIGHTS = "weights"
 ATTENTION = "attention"
+UNBIASED = "unbiased"  # a convolution that gives its result and its bias apart
 
 # It gets its owner, its input and the shape that was promised, and gives a contiguous tensor of that shape.
 # For attention the input is a list, which it may empty. For weights it is None, and the result is a list.
@@ -26,7 +27,7 @@ Operation = Callable[[Any, Any, tuple[int, ...]], Any]
 class Site(NamedTuple):
     """One place at which a program calls out."""
 
-    kind: str  # "layer", WEIGHTS, ATTENTION, or a host's own kind, which is called like a layer
+    kind: str  # "layer", WEIGHTS, ATTENTION, UNBIASED, or a host's own kind, which is called like a layer
     target: str  # the path of a layer, or the host's description of an attention call
     dtype: torch.dtype
     autocast: torch.dtype | None = None
@@ -58,7 +59,13 @@ def site_of(node: fx.Node) -> tuple[str, str] | None:
     """The kind and the target of a node that calls out."""
     if node.target is torch.ops.shape_cache.weights.default:
         return WEIGHTS, str(node.args[0])
-    return (str(node.args[1]), str(node.args[2])) if node.target is torch.ops.shape_cache.opaque.default else None
+    is_call = node.target in (torch.ops.shape_cache.opaque.default, torch.ops.shape_cache.unbiased.default)
+    return (str(node.args[1]), str(node.args[2])) if is_call else None
+
+
+def kind_of(node: fx.Node) -> str | None:
+    site = site_of(node)
+    return site and site[0]
 
 
 def zeros(site: Site) -> Operation:
@@ -67,7 +74,8 @@ def zeros(site: Site) -> Operation:
     def operation(_: Any, input: Any, shape: tuple[int, ...]) -> Any:
         if site.kind == WEIGHTS:
             return [torch.zeros(shape, dtype=site.dtype, device=site.device) for _ in range(site.tensors)]
-        return (input[0] if site.kind == ATTENTION else input).new_zeros(shape, dtype=site.dtype)
+        result = (input[0] if site.kind == ATTENTION else input).new_zeros(shape, dtype=site.dtype)
+        return [result, result.new_zeros(shape[1])] if site.kind == UNBIASED else result
 
     return operation
 
@@ -93,15 +101,19 @@ def _fake(
     return tensors[0].new_empty(shape, dtype=dtype)
 
 
+def _fake_unbiased(*arguments: Any) -> list[Tensor]:
+    result = _fake(*arguments)
+    return [result, result.new_empty(result.shape[1])]
+
+
 def _fake_weights(target: str, count: int, shape: list[int], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     return [torch.empty(shape, dtype=dtype, device=device) for _ in range(count)]
 
 
+_CALL = "(Tensor[] tensors, str kind, str target, SymInt[] shape, ScalarType dtype, ScalarType? autocast)"
 _SCHEMAS: dict[str, tuple[str, Callable[..., Any]]] = {
-    "opaque": (
-        "(Tensor[] tensors, str kind, str target, SymInt[] shape, ScalarType dtype, ScalarType? autocast) -> Tensor",
-        _fake,
-    ),
+    "opaque": (f"{_CALL} -> Tensor", _fake),
+    UNBIASED: (f"{_CALL} -> Tensor[]", _fake_unbiased),
     WEIGHTS: ("(str target, int count, int[] shape, ScalarType dtype, Device device) -> Tensor[]", _fake_weights),
 }
 _library = torch.library.Library("shape_cache", "FRAGMENT")

@@ -9,6 +9,7 @@ order, in as many dimensions as they come in.
 # (torch does not say what `unflatten` returns)
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -35,7 +36,8 @@ def _six_bits(octets: Tensor) -> tuple[Tensor, Tensor]:
     return scales, torch.where(is_late, nibbles >> 4 | second >> 6 << 4, second & 63)
 
 
-class Parts(NamedTuple):
+@dataclass
+class Parts:
     """A value is `scale * (integer - zero) + offset`. Those two are halves, perhaps times small integers."""
 
     integers: Tensor  # uint8

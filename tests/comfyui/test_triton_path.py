@@ -20,3 +20,10 @@ def test_a_restored_bucket_of_triton_kernels_computes_what_eager_does(comfyui, t
         assert job["error"] < 1e-5
         assert set(job["index_types"]) == {"i32"}
         assert job["queries_by_token"] == [True]  # so attention's result needs no copy
+
+
+def test_a_worker_is_asked_for_no_weights_under_dynamic_vram(comfyui, tmp_path):
+    from support.absent_gpu import output_of
+
+    found = output_of("paged_sketch", tmp_path, comfyui)
+    assert found["sketches"] == [found["inputs"]] * 2

@@ -30,7 +30,7 @@ TorchState: Callable[[], Any] = torch._C._dynamo.guards.GlobalStateGuard
 class Shortcut:
     # From a block, its forward, args and kwargs: None, or the call's sizes and plain values, the graph's inputs, the
     # owners of its operations, and the caller's tensors.
-    enter: Callable[..., tuple[Hashable, Sequence[Any], Sequence[Any], Sequence[Tensor]] | None]
+    enter: Callable[..., tuple[Hashable, list[Any], Sequence[Any], Sequence[Tensor]] | None]
     leave: Callable[[Sequence[Any], Sequence[Tensor]], Any]  # from the program's outputs and the caller's tensors
     source: str
 
@@ -58,12 +58,12 @@ def write_shortcut(call: Call, binding: Binding, sites: Sequence[Site], visit: C
         else parts[site.target]
         for site in sites
     ]
-    results = (arguments.key, map(checks.expression, binding.data["inputs"]), owners, arguments.given.values())
+    inputs = f"[{', '.join(map(checks.expression, binding.data['inputs']))}]"
     lines = [
         "def enter(block, forward, args, kwargs):",
         "    try:",
         *(f"        {line}" for line in code.lines),
-        f"        return {', '.join(map(_tuple, results))}",
+        f"        return {_tuple(arguments.key)}, {inputs}, {_tuple(owners)}, {_tuple(arguments.given.values())}",
         "    except Exception:",  # something that the trace read is gone, or of another kind
         "        return None",
         "def leave(outputs, given):",
