@@ -40,15 +40,22 @@ def keep_with_their_layers(graph: fx.GraphModule) -> None:
     graph.recompile()
 
 
+def quick(layer_operation: Operation, site: Site) -> Operation:
+    """For a layer with plain weights."""
+    if site.kind == "swiglu":
+        return lambda owner, input, shape: layer_operation(owner, ops.INPUT_ACT_EAGER[site.kind](input), shape)
+    return lambda owner, input, shape: layer_operation(owner, gelu_(input, approximate="tanh"), shape)
+
+
 def before(layer_operation: Operation, site: Site) -> Operation:
+    plain = quick(layer_operation, site)
+
     def operation(layer: Any, input: Tensor, shape: tuple[int, ...]) -> Any:
         parameters = unpatched_parameters(layer)
         if isinstance(parameters.get("weight") if parameters else layer.weight, ops.QuantizedTensor):
             result = ops.linear_input_act(layer, input, site.kind)
             return promised(result.clone() if weights.is_patched(layer) else result, site, shape, input.device)
-        if site.kind == "swiglu":
-            return layer_operation(layer, ops.INPUT_ACT_EAGER[site.kind](input), shape)
-        return layer_operation(layer, gelu_(input, approximate="tanh"), shape)
+        return plain(layer, input, shape)
 
     return operation
 

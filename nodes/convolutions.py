@@ -14,7 +14,7 @@ from ..shape_cache import layers, stock
 from ..shape_cache.compiler import Operation, Site
 from ..shape_cache.compiler.graph import value_of
 from ..shape_cache.compiler.opaque import UNBIASED, kind_of
-from ..shape_cache.serving import promised
+from ..shape_cache.serving import aligned, fits, promised
 from . import weights
 
 
@@ -36,8 +36,7 @@ def add_biases_in_graph(graph: fx.GraphModule) -> None:
 
 def without_bias(site: Site, layer: nn.Module, whole: Operation, *, is_direct: bool) -> Operation:
     """`whole` gives the result with its bias, which for a patched layer is all that there is. Its bias is then zero."""
-    known = weights.STOCK.Conv2d, nn.Conv2d
-    is_direct = is_direct and stock.has_stock_methods(type(layer), weights.CONVOLUTION_METHODS, known)
+    is_direct = is_direct and _is_stock(layer)
     zeros: list[Tensor] = []
 
     def operation(layer: Any, input: Tensor, shape: tuple[int, ...]) -> list[Tensor]:
@@ -60,9 +59,34 @@ def without_bias(site: Site, layer: nn.Module, whole: Operation, *, is_direct: b
     return operation
 
 
+def quick(site: Site, layer: Any, parameters: dict[str, Any] | None) -> Operation | None:
+    if not (parameters and fits(parameters, site, [layer.out_channels]) and parameters.get("bias") is not None):
+        return None
+    if not _is_stock(layer) or "_conv_forward" in vars(layer) or functional.conv2d is not torch.conv2d:
+        return None
+    if layer.padding_mode != "zeros":
+        return None
+    settings = layer.stride, layer.padding, layer.dilation, layer.groups
+
+    def whole(parameters: dict[str, Any], input: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return promised(
+            torch.conv2d(input, parameters["weight"], parameters["bias"], *settings), site, shape, input.device
+        )
+
+    def operation(parameters: dict[str, Any], input: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        result = torch.conv2d(input, parameters["weight"], None, *settings)
+        return promised(result, site, shape, input.device), aligned(parameters["bias"])
+
+    return operation if site.kind == UNBIASED else whole
+
+
+def _is_stock(layer: nn.Module) -> bool:
+    return stock.has_stock_methods(type(layer), weights.CONVOLUTION_METHODS, weights.STOCK.Conv2d.__mro__)
+
+
 def _is_convolution(node: fx.Node) -> bool:
-    *_, (_, cls) = (None, None), *node.meta.get("nn_module_stack", {}).values()
-    return cls is layers.Conv2d and value_of(node).ndim == 4
+    classes = [cls for _, cls in node.meta.get("nn_module_stack", {}).values()]
+    return classes[-1:] == [layers.Conv2d] and value_of(node).ndim == 4
 
 
 def _biased(result: Tensor, bias: Tensor) -> Tensor:

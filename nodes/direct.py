@@ -12,20 +12,42 @@ from torch.nn import functional
 from ..shape_cache import layers, stock
 from ..shape_cache.compiler import Operation, Site
 from ..shape_cache.compiler.modules import CALL_METHODS, unpatched_parameters
+from ..shape_cache.compiler.opaque import WEIGHTS
 from ..shape_cache.run import Run
-from ..shape_cache.serving import PLAIN_TENSORS, promised
-from . import gguf_layers
+from ..shape_cache.serving import PLAIN_TENSORS, promised, quick_for_linear
+from . import activations, convolutions, gguf_layers, weights
 from .weights import CAST_FORWARD, STOCK
 
 
-def operation_for(site: Site, layer: nn.Module, live: Operation, run: Run) -> Operation:
+def _stock_classes(layer: nn.Module) -> list[type] | None:
+    """ComfyUI's and torch's, if a call of this linear layer or convolution runs nothing but their code."""
     kind = layers.layer_kind(layer).__name__
-    if kind not in ("Linear", "Conv2d") or site.autocast or not stock.is_stock(ops, "run_every_op"):
-        return live
+    if kind not in ("Linear", "Conv2d") or not stock.is_stock(ops, "run_every_op"):
+        return None
     known = [getattr(STOCK, kind), getattr(nn, kind)]
-    if not stock.has_stock_methods(type(layer), CALL_METHODS, known):
+    return known if stock.has_stock_methods(type(layer), CALL_METHODS, known) else None
+
+
+def quick(site: Site, layer: Any) -> Operation | None:
+    """For a layer whose weights are where they are used, as they are used."""
+    parameters = unpatched_parameters(layer)
+    if layer.comfy_cast_weights or layer.weight_function or layer.bias_function or weights.is_patched(layer):
+        return None
+    if site.kind == WEIGHTS:
+        return weights.quick(site, layer, parameters)
+    if not _stock_classes(layer):
+        return None
+    if isinstance(layer, nn.Conv2d):
+        return convolutions.quick(site, layer, parameters)
+    operation = quick_for_linear(site, layer)
+    return activations.quick(operation, site) if operation and site.kind in activations.KINDS else operation
+
+
+def operation_for(site: Site, layer: nn.Module, live: Operation, run: Run) -> Operation:
+    known = _stock_classes(layer)
+    if site.autocast or not known:
         return live
-    is_linear = kind == "Linear"
+    is_linear = nn.Linear in known
 
     def operation(layer: Any, input: Tensor, shape: tuple[int, ...]) -> Tensor:
         parameters, state, cls = unpatched_parameters(layer), layer.__dict__, type(layer)

@@ -18,8 +18,9 @@ from ..shape_cache.errors import Miss
 from ..shape_cache.host import Host
 from ..shape_cache.layers import FUSED, layer_kind
 from ..shape_cache.machine import package_version
-from ..shape_cache.patches import names_in, refuse
+from ..shape_cache.patches import listed_in, names_in, refuse
 from ..shape_cache.run import Run
+from ..shape_cache.stock import Place
 from . import activations, attention, attention_patches, convolutions, direct, layouts, patches, rope, weights
 from .worker_setup import take_flags
 
@@ -51,6 +52,16 @@ class ComfyHost(Host):
     code_of = staticmethod(weights.code_of)
     weights = staticmethod(weights.of_norm)
     options_state = staticmethod(names_in)
+
+    quick = staticmethod(direct.quick)
+
+    def code_of_calls(self) -> list[Place]:
+        # Cancel is among them: a shortcut turns the next call away, and `check` then raises.
+        torchs = [(nn.functional, "linear"), (nn.functional, "conv2d")]
+        return [(model_management, "interrupt_processing"), *torchs, *attention.code_of_calls()]
+
+    def has_patches(self, options: Any) -> bool:
+        return isinstance(options, dict) and bool(attention.OVERRIDE in options or listed_in(options))
 
     def state_of(self, part: nn.Module) -> Callable[[Any], Hashable] | None:
         if isinstance(part, getattr(comfy_attention, "ComfyAttention", ())):
@@ -90,7 +101,9 @@ class ComfyHost(Host):
         return options
 
     def attention(self, site: Site, call: Call) -> attention_patches.Attention:
-        return attention_patches.around(attention.caller(site.target), call)
+        return attention_patches.around(
+            attention.direct(site.target, call.options) or attention.caller(site.target), call
+        )
 
     def unrecorded(self) -> contextlib.AbstractContextManager[Any]:
         """ComfyUI after 0.33 records a model call's allocations, and replays them in the next."""

@@ -11,9 +11,10 @@ from comfy import model_management, ops
 from torch import Tensor, nn
 
 from ..shape_cache import layers, stock
-from ..shape_cache.compiler import Site
+from ..shape_cache.compiler import Operation, Site
 from ..shape_cache.compiler.modules import CALL_METHODS, is_class_method, unpatched_parameters
 from ..shape_cache.compiler.opaque import fetch_weights
+from ..shape_cache.serving import aligned, fits
 from . import gguf_layers
 
 STOCK = ops.disable_weight_init
@@ -85,6 +86,24 @@ def of_norm(layer: Any, site: Site) -> list[Tensor]:
     with ops.CastBiasWeightContext(layer, like, offloadable=True) as pair:
         found = [weight.as_subclass(Tensor) for weight in pair if weight is not None]
         return [weight.clone() for weight in found] if is_lent(layer, site.device) else found
+
+
+def quick(site: Site, layer: Any, parameters: dict[str, Any] | None) -> Operation | None:
+    shape = getattr(layer, "normalized_shape", None) or [layer.num_channels]
+    if not (parameters and fits(parameters, site, shape)) or parameters["weight"].device != site.device:
+        return None
+    has_bias = parameters.get("bias") is not None
+    if parameters["weight"].ndim != len(shape) or site.tensors != 1 + has_bias:
+        return None
+    return _both if has_bias else _weight
+
+
+def _weight(parameters: dict[str, Any], *_: Any) -> tuple[Tensor]:
+    return (aligned(parameters["weight"]),)
+
+
+def _both(parameters: dict[str, Any], *_: Any) -> tuple[Tensor, Tensor]:
+    return aligned(parameters["weight"]), aligned(parameters["bias"])
 
 
 def is_lent(layer: Any, device: torch.device | None) -> bool:

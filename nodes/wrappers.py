@@ -31,7 +31,10 @@ def compiled_clone(patcher: Any, origin: Origin, settings: Settings) -> Any:
         with jobs.working(node) as run:
             if _drop_torch_compile(executor.class_obj.model_options):
                 run.note("Another compile node is in the chain. It was skipped, and can be removed.")
-            return executor(*args, **kwargs)
+            try:
+                return executor(*args, **kwargs)
+            finally:
+                run.lanes.clear()  # they hold the blocks, which ComfyUI may want to free before the job ends
 
     def apply_model(executor: Any, *args: Any, **kwargs: Any) -> Any:
         # From the executor, not the patcher: a multi-GPU clone has these wrappers and modules of its own.

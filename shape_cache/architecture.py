@@ -6,13 +6,15 @@ import functools
 import inspect
 from collections.abc import Iterator, Mapping
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from .digest import code_digest, digest
-from .host import Host
 from .layers import layer_kind
+
+if TYPE_CHECKING:
+    from .host import Host
 
 _LOAD_STATE = frozenset({"device", "dtype", "training"})
 

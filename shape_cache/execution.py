@@ -18,7 +18,7 @@ from .making import blobs_of
 from .model import refused_by_store
 from .region import Bucket, Region
 from .run import Run
-from .serving import operations_for, owners_for
+from .serving import Visit, operations_for, owners_for
 from .stash import Stash
 from .timing import note_served
 from .verification import NoRoom, Unverified, mismatch, shortened
@@ -133,7 +133,8 @@ def _verify(run: Run, region: Region, bucket: Bucket, program: Program, way: Way
 
 def _execute(program: Program, operations: list[Operation], way: Way, call: Call) -> Any:
     frame, owners = call.shared_frame, owners_for(program.sites, call)
-    result = way.run(frame, lambda inputs: program([*inputs], operations, owners))
+    visit = Visit(call.block, call.options, call.args, call.kwargs)
+    result = way.run(frame, lambda inputs: program([*inputs], operations, owners, visit))
     if result is REJECTED:
         raise Miss("torch's guards reject a call that they had accepted")
     for name in way.overwrites.inputs.values():

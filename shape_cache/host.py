@@ -69,6 +69,10 @@ class Host:
         """The functions on which `stand_in` and `layer` rely. A shortcut holds only while they stay the same."""
         return []
 
+    def code_of_calls(self) -> list[Place]:
+        """As `code_of`, for `attention` and `quick`."""
+        return []
+
     def state_of(self, part: nn.Module) -> Callable[[Any], Hashable] | None:
         """A function that reads whatever else of this part of a block decides `check` or `stand_in`."""
         return None
@@ -76,6 +80,14 @@ class Host:
     def layer(self, site: Site, layer: nn.Module, live: Operation, run: Run | None) -> Operation:
         """The operation for layers of this one's class. `live` calls the layer, which is always right."""
         return live
+
+    def quick(self, site: Site, layer: nn.Module) -> Operation | None:
+        """An operation on the layer's parameters that checks nothing, if the layer as it is now needs no more."""
+        return None
+
+    def has_patches(self, options: Any) -> bool:
+        """Whether foreign code may run inside a block with these options, and change a layer before its call."""
+        return False
 
     def weights(self, layer: nn.Module, site: Site) -> list[Tensor]:
         """A managed norm's weight, and its bias if it has one, patched. They must last until the block has run."""

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from .architecture import parts
 from .call import Call
 from .compiler import REJECTED, Binding, Operation, Program
-from .compiler.shortcut import Shortcut, TorchState, write_shortcut
+from .compiler.modules import child_table
+from .compiler.shortcut import Shortcut, TorchState, Watch, write_shortcut
 from .failures import failed
+from .host import Host
 from .region import Bucket, Region
-from .serving import Visit
+from .serving import Visit, quick_operations
 
 if TYPE_CHECKING:
     from .run import Run
@@ -23,19 +26,52 @@ log = logging.getLogger("shape_cache")
 
 _MOST_SHORTCUTS = 16  # of a bucket, and lanes of a region. They differ by their layers' classes and their options
 _MOST_SIZES = 256
+_WATCHED_CALLS = range(2, 6)  # not a block's first, which may be its last. One that keeps changing is given up
+
+
+@dataclass(slots=True)
+class Prepared:
+    """What a lane has found in one block."""
+
+    kept: Sequence[Any]
+    operations: list[Operation]
+    owners: Sequence[Any]
+    watch: Watch | None  # without one it serves a single call
+    number: int
 
 
 @dataclass(eq=False)
 class Lane:
+    host: Host
     region: Region
     bucket: Bucket
     program: Program
     shortcut: Shortcut
     overwrites: bool
     operations: list[Operation]
+    has_patches: bool
     state: Any = field(default_factory=TorchState)
     sizes: set[Hashable] = field(default_factory=set)  # those that the bucket has served in this run
-    refused: set[int] = field(default_factory=set)  # the ids of blocks that have failed in it
+    blocks: dict[nn.Module, Prepared] = field(default_factory=dict)
+    refused: set[nn.Module] = field(default_factory=set)  # those that have failed in it
+
+    def prepare(self, block: nn.Module, earlier: Prepared | None) -> Prepared | None:
+        found = None if block in self.refused else self.shortcut.inspect(child_table(block))
+        if found is None:
+            self.blocks.pop(block, None)
+            return None
+        kept, layers = found
+        prepared = self.blocks[block] = Prepared(
+            kept, self.operations, layers, None, earlier.number + 1 if earlier else 1
+        )
+        if prepared.number in _WATCHED_CALLS:
+            host, called = self.host, [layer for layer in layers if layer is not None]
+            quick = None if self.has_patches else quick_operations(host, self.program.sites, self.operations, layers)
+            paged = set() if quick else {id(layer) for layer in called if not host.state_of(layer)}
+            prepared.operations, prepared.owners = quick or (self.operations, layers)
+            inside = [part for path, part in parts(block, host) if path]
+            prepared.watch = Watch(block, inside, called if quick else [], paged)
+        return prepared
 
 
 def take_lane(
@@ -43,15 +79,21 @@ def take_lane(
 ) -> Any:
     """The block's result, or REJECTED, in which case nothing has run."""
     for lane in lanes:
-        found = lane.shortcut.enter(block, forward, args, kwargs)
-        if found is None or found[0] not in lane.sizes or not lane.state.check() or id(block) in lane.refused:
+        if not lane.state.check():
             continue
-        _, inputs, owners, given = found
+        prepared = lane.blocks.get(block)
+        if not (prepared and prepared.watch and prepared.watch.holds()):
+            prepared = lane.prepare(block, prepared)
+        found = prepared and lane.shortcut.enter(block, forward, args, kwargs, prepared.kept)
+        if not (prepared and found and found[0] in lane.sizes):
+            continue
+        _, inputs, options, given = found
         try:
-            outputs = lane.program(inputs, lane.operations, owners)
+            outputs = lane.program(inputs, prepared.operations, prepared.owners, Visit(block, options, args, kwargs))
         except Exception as error:
-            lane.refused.add(id(block))
-            call = Call(run.model.host, block, forward, args, kwargs)
+            lane.refused.add(block)
+            lane.blocks.pop(block, None)
+            call = Call(lane.host, block, forward, args, kwargs)
             with run.remembering_misses(lane.region, call):
                 raise failed(run, lane.region, lane.bucket, call, error, can_undo=not lane.overwrites) from None
         lane.bucket.hits += 1
@@ -66,33 +108,40 @@ def open_lane(
 ) -> Lane | None:
     """For a call that the bucket is about to serve by this binding."""
     lanes = run.lanes.setdefault(region.key["region"], [])
-    given = call.block, call.forward, call.args, call.given_kwargs
     for lane in lanes:
-        if lane.bucket is bucket and lane.state.check() and (found := lane.shortcut.enter(*given)):
+        if lane.bucket is bucket and lane.state.check() and (sizes := _sizes(lane.shortcut, call)):
             if len(lane.sizes) >= _MOST_SIZES:
                 lane.sizes.clear()
-            lane.sizes.add(found[0])
+            lane.sizes.add(sizes)
             return lane
-    if len(lanes) < _MOST_SHORTCUTS and bucket.program and (shortcut := _shortcut(bucket, binding, call, given)):
-        lane = Lane(region, bucket, bucket.program, shortcut[0], bool(binding.overwrites.inputs), operations)
-        lane.sizes.add(shortcut[1])
-        lanes.insert(0, lane)
-        return lane
-    return None
+    if len(lanes) >= _MOST_SHORTCUTS or not bucket.program or not (shortcut := _shortcut(bucket, binding, call)):
+        return None
+    overwrites, has_patches = bool(binding.overwrites.inputs), call.host.has_patches(call.options)
+    lane = Lane(call.host, region, bucket, bucket.program, shortcut, overwrites, operations, has_patches)
+    lane.sizes.add(_sizes(shortcut, call))
+    lanes.insert(0, lane)
+    return lane
 
 
-def _shortcut(bucket: Bucket, binding: Binding, call: Call, given: tuple[Any, ...]) -> tuple[Shortcut, Hashable] | None:
+def _sizes(shortcut: Shortcut, call: Call) -> Hashable | None:
+    """None if it does not take the call."""
+    inspected = shortcut.inspect(child_table(call.block))
+    found = inspected and shortcut.enter(call.block, call.forward, call.args, call.given_kwargs, inspected[0])
+    return found and found[0]
+
+
+def _shortcut(bucket: Bucket, binding: Binding, call: Call) -> Shortcut | None:
     for shortcut in bucket.shortcuts:
-        if found := shortcut.enter(*given):
-            return shortcut, found[0]
+        if _sizes(shortcut, call):
+            return shortcut
     case = binding, call.signature, *(tensor.is_contiguous() for tensor in call.tensors.values())
     if case in bucket.without_shortcut or len(bucket.without_shortcut) >= _MOST_SIZES or not bucket.program:
         return None
     try:
-        shortcut = write_shortcut(call, binding, bucket.program.sites, Visit)
-        if found := shortcut.enter(*given):  # it does not take a call that overwrites a strided argument, say
+        shortcut = write_shortcut(call, binding, bucket.program.sites)
+        if _sizes(shortcut, call):  # it does not take a call that overwrites a strided argument, say
             bucket.shortcuts = [shortcut, *bucket.shortcuts][:_MOST_SHORTCUTS]
-            return shortcut, found[0]
+            return shortcut
     except Exception:
         log.debug("A call has no shortcut, and so goes the long way", exc_info=True)
     bucket.without_shortcut.add(case)

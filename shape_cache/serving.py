@@ -5,13 +5,16 @@ Each gives what the graph was promised, or raises. A host has quicker ones for t
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from .compiler import Operation, Site
+from .compiler.modules import unpatched_parameters
 from .compiler.opaque import ALIGNMENT, ATTENTION, WEIGHTS, watching_writes
 
 if TYPE_CHECKING:
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
     from .run import Run
 
 PLAIN_TENSORS = (Tensor, nn.Parameter)
+_linear = functional.linear
 
 
 class Visit:
@@ -33,8 +37,7 @@ class Visit:
 
 
 def owners_for(sites: tuple[Site, ...], call: Call) -> list[Any]:
-    visit = Visit(call.block, call.options, call.args, call.kwargs)
-    return [visit if site.kind == ATTENTION else call.twin.layers[site.target] for site in sites]
+    return [None if site.kind == ATTENTION else call.twin.layers[site.target] for site in sites]
 
 
 def operations_for(sites: tuple[Site, ...], call: Call, run: Run | None) -> list[Operation]:
@@ -49,6 +52,50 @@ def operations_for(sites: tuple[Site, ...], call: Call, run: Run | None) -> list
             operation = call.host.layer(site, call.twin.layers[site.target], live_layer(site, call.host), run)
         operations.append(_under_autocast(operation, call.device.type, site.autocast) if site.autocast else operation)
     return operations
+
+
+def quick_operations(
+    host: Host, sites: tuple[Site, ...], operations: list[Operation], layers: Sequence[Any]
+) -> tuple[list[Operation], list[Any]] | None:
+    """Operations that check nothing, with their owners, if all in the block is plain. They hold under a `Watch`."""
+    quick, owners = [], []
+    for site, operation, layer in zip(sites, operations, layers, strict=True):
+        found = operation if site.kind == ATTENTION else None if site.autocast else host.quick(site, layer)
+        if found is None:
+            return None
+        quick.append(found)
+        owners.append(layer if layer is None else unpatched_parameters(layer))
+    return quick, owners
+
+
+def fits(parameters: dict[str, Any] | None, site: Site, shape: Sequence[int]) -> bool:
+    """Whether a layer has a plain weight whose shape starts in this way, and a bias that a kernel can read, or none."""
+    if not parameters or parameters.get("weight") is None:
+        return False
+    weight, bias = parameters["weight"], parameters.get("bias")
+    return (
+        weight.shape[: len(shape)] == tuple(shape)
+        and all(
+            type(tensor) in PLAIN_TENSORS and tensor.dtype is site.dtype and tensor.is_contiguous()
+            for tensor in ([weight] if bias is None else [weight, bias])
+        )
+        and (bias is None or bias.shape == (weight.shape if site.kind == WEIGHTS else weight.shape[:1]))
+    )
+
+
+def aligned(weight: Tensor) -> Tensor:
+    return weight.clone() if weight.data_ptr() % ALIGNMENT else weight
+
+
+def quick_linear(parameters: dict[str, Any], input: Tensor, _: Any) -> Tensor:
+    return _linear(input, parameters["weight"], parameters["bias"]).contiguous()
+
+
+def quick_for_linear(site: Site, layer: Any) -> Operation | None:
+    """For a layer that does what torch's own does."""
+    parameters = unpatched_parameters(layer)
+    is_plain = functional.linear is _linear and type(_linear) is BuiltinFunctionType and "bias" in (parameters or ())
+    return quick_linear if is_plain and fits(parameters, site, [layer.out_features]) else None
 
 
 def live_layer(site: Site, host: Host) -> Operation:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterable
 from pathlib import PurePath
 from types import FunctionType, ModuleType
@@ -34,5 +35,10 @@ def is_stock(owner: Any, name: str) -> bool:
         scope.get("__name__") == (owner.__name__ if isinstance(owner, ModuleType) else owner.__module__)
         and code.co_name == ("_wrapped_call_impl" if name == "__call__" else name)
         and (isinstance(owner, ModuleType) or function.__qualname__ == f"{owner.__qualname__}.{code.co_name}")
-        and PurePath(code.co_filename).stem == PurePath(scope.get("__file__", "")).stem
+        and _stem(code.co_filename) == _stem(scope.get("__file__", ""))
     )
+
+
+@functools.lru_cache(maxsize=256)
+def _stem(file: str) -> str:
+    return PurePath(file).stem

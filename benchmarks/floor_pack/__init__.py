@@ -22,9 +22,9 @@ def _attention(q, k, v, heads, skip_reshape):
     return result.reshape(result.shape[0], result.shape[1], -1)
 
 
-def _script(lane, found, args, kwargs):
+def _script(lane, owners, found, args, kwargs):
     """The block's program with its torch calls written in, on the weights and sizes of this call."""
-    _, inputs, owners, given = found
+    _, inputs, _, given = found
     scope = {**lane.program._call.__globals__, "F": functional, "attention": _attention, "leave": lane.shortcut.leave}
 
     def written(match):
@@ -55,7 +55,9 @@ def _script(lane, found, args, kwargs):
 
     source = _ours("compiler.source").rewritten(lane.program._source)[0]
     call = re.search(r"^( *)def call\(.*?\n((?:\1 .*\n)+)", source + "\n", re.MULTILINE)[2]
-    call = re.sub(r"operations\[(\d+)\]\(owners\[\d+\], (.*), \([^\n]*?\)\)$", written, call, flags=re.MULTILINE)
+    call = re.sub(
+        r"operations\[(\d+)\]\((?:owners\[\d+\]|visit), (.*), \([^\n]*?\)\)$", written, call, flags=re.MULTILINE
+    )
     call = re.sub(r"^( *)(assert_\w+\(|raise RuntimeError).*$", r"\1pass", call, flags=re.MULTILINE)
     entry = f"leave(call([{', '.join(map(place, inputs))}]), ({', '.join(map(place, given))},))"
     text = f"def call(args):\n{call}\ndef forward(*args, **kwargs):\n    return {entry}\n"
@@ -87,8 +89,9 @@ class WriteFlatScripts(_Node):
 
         def writing(run, lanes, block, forward, args, kwargs):
             for lane in lanes:
-                if id(block) not in _scripts and (found := lane.shortcut.enter(block, forward, args, kwargs)):
-                    _scripts[id(block)] = _script(lane, found, args, kwargs)
+                inspected = id(block) not in _scripts and lane.shortcut.inspect(block._modules)
+                if inspected and (found := lane.shortcut.enter(block, forward, args, kwargs, inspected[0])):
+                    _scripts[id(block)] = _script(lane, inspected[1], found, args, kwargs)
             return take_lane(run, lanes, block, forward, args, kwargs)
 
         _scripts.clear()

@@ -46,7 +46,10 @@ def produce(order: Order, sketch: Sketch) -> tuple[Made, Product | None]:
         program = made.built.program
         operations = [zeros(site) for site in program.sites]
         try:
-            if made.trace.run(sketch.frame(), lambda inputs: program([*inputs], operations, operations)) is REJECTED:
+            if (
+                made.trace.run(sketch.frame(), lambda inputs: program([*inputs], operations, operations, None))
+                is REJECTED
+            ):
                 raise Miss("torch's guards reject the very call that was traced")
             return made, Product(made.header(), blobs_of(program, made.trace.binding))
         except Exception as error:

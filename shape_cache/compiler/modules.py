@@ -40,6 +40,10 @@ def unpatched_parameters(layer: nn.Module) -> dict[str, Any] | None:
     return parameters
 
 
+def child_table(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """Several times as quick as `named_children`."""
     return [(name, child) for name, child in module._modules.items() if child is not None]

@@ -61,14 +61,16 @@ class Program:
             **self._kernels.blobs(),
         }
 
-    def __call__(self, inputs: list[Any], operations: Sequence[Operation], owners: Sequence[Any]) -> Sequence[Any]:
+    def __call__(
+        self, inputs: list[Any], operations: Sequence[Operation], owners: Sequence[Any], visit: Any
+    ) -> Sequence[Any]:
         """There is an operation, and its owner, for each of `sites`. It empties `inputs`, to free copies early."""
         if self._needs_alignment:
             inputs[:] = [x.clone() if type(x) is not int and x.data_ptr() % ALIGNMENT else x for x in inputs]
         if _is_any_autocast_enabled():  # the casts that it asked for are in the graph already
             with torch._C._DisableAutocast():
-                return self._call(inputs, operations, owners)
-        return self._call(inputs, operations, owners)
+                return self._call(inputs, operations, owners, visit)
+        return self._call(inputs, operations, owners, visit)
 
 
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled

@@ -9,7 +9,16 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+_reinterpret = vars(torch._C._dynamo.guards)["_reinterpret_tensor"]
 gelu_ = vars(torch._C._nn)["gelu_"]  # in place, which `functional` does not offer
+
+
+def split_heads(tensor: Tensor, heads: int) -> Tensor:
+    """A view of [batch, tokens, features] as [batch, heads, tokens, width], made in one step and with no dispatch."""
+    (batch, tokens, features), (outer, middle, inner) = tensor.shape, tensor.stride()
+    width = features // heads
+    view: Tensor = _reinterpret(tensor, (batch, heads, tokens, width), (outer, width * inner, middle, inner), 0)
+    return view
 
 
 class KeepSizesSymbolic(TorchFunctionMode):

@@ -1,7 +1,7 @@
 """Rewrites Inductor's generated module as it is loaded.
 
-Its `call` comes to take `operations` and their `owners`, one for each `Site`, and calls them directly: the way through
-torch's dispatcher and back into Python costs more than a small layer does.
+Its `call` comes to take `operations` and their `owners`, one for each `Site`, and the `visit` that owns attention. It
+calls them directly: the way through torch's dispatcher and back into Python costs more than a small layer does.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ def rewritten(source: str) -> tuple[str, tuple[Site, ...]]:
         raise ImportError("Inductor's module does not load its kernels in the known way")
     classes = (member for statement in body if isinstance(statement, ast.ClassDef) for member in statement.body)
     (call,) = (item for item in (*body, *classes) if isinstance(item, ast.FunctionDef) and item.name == "call")
-    call.args.args += [ast.arg("operations"), ast.arg("owners")]
+    call.args.args += map(ast.arg, ("operations", "owners", "visit"))
     sites: list[Site] = []
     _call_directly(call, sites)
     _free_early(call)
@@ -46,12 +46,12 @@ def _call_directly(block: Any, sites: list[Site]) -> None:
         elif function.startswith(_OPAQUE):
             assert isinstance(value, ast.Call)
             site, input, shape = _site(function, value)
+            owner = f"owners[{len(sites)}]"
             if site.kind == ATTENTION:  # in a list of its own, so that they can be freed during the call
                 statements += ast.parse(f"given = {input}").body
-                input = "given"
-            number = len(sites)
+                owner, input = "visit", "given"
             statements += ast.parse(
-                f"{_assigned(statement)} = operations[{number}](owners[{number}], {input}, {shape})"
+                f"{_assigned(statement)} = operations[{len(sites)}]({owner}, {input}, {shape})"
             ).body
             sites.append(site)
             continue

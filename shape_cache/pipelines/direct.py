@@ -13,8 +13,12 @@ from ..compiler.modules import CALL_METHODS, unpatched_parameters
 from ..serving import PLAIN_TENSORS, promised
 
 
+def is_stock_linear(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear) and stock.has_stock_methods(type(layer), CALL_METHODS, [nn.Linear])
+
+
 def operation_for(site: Site, layer: nn.Module, live: Operation) -> Operation:
-    if not (isinstance(layer, nn.Linear) and stock.has_stock_methods(type(layer), CALL_METHODS, [nn.Linear])):
+    if not is_stock_linear(layer):
         return live
 
     def operation(layer: nn.Module, input: Tensor, shape: tuple[int, ...]) -> Tensor:

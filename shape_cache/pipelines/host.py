@@ -16,6 +16,7 @@ from ..errors import Miss
 from ..host import Host
 from ..patches import on_modules, refuse
 from ..run import Run
+from ..serving import quick_for_linear
 from . import direct, gguf_layers
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -45,6 +46,12 @@ class DiffusersHost(Host):
         if gguf_layers.is_gguf(base := self.described(layer)):
             return gguf_layers.operation_for(site, base, live, run)
         return direct.operation_for(site, layer, live)
+
+    def code_of_calls(self) -> list[stock.Place]:
+        return [(nn.functional, "linear")]
+
+    def quick(self, site: Site, layer: nn.Module) -> Operation | None:
+        return quick_for_linear(site, layer) if direct.is_stock_linear(layer) else None
 
     def keywords(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """A model that has taken the LoRA's scale out of the attention's arguments passes on an empty dict."""

@@ -13,13 +13,15 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from ...architecture import parts
 from ...layout import own_weight
 from ..binding import Binding
-from ..checklist import STEPS, TESTS
+from ..checklist import STEPS, TESTS, may_keep
 from ..identity import PLAIN, Unnameable, module_name
 from ..modules import is_class_method
 from .arguments import Arguments
 from .code import Code, attribute
+from .watch import TABLES
 
 if TYPE_CHECKING:
     from ...call import Call
@@ -31,7 +33,9 @@ _EXPRESSIONS = {
     "keys": "list(dict.keys({}))",
     "values": "list(dict.values({}))",
 }
-_IDLE_HOOKS = ("_backward", "_with_kwargs", "_always_called")  # with no gradient, or with no forward hook
+_LAYER_SIZES = {"__dict__", "in_features", "out_features", "in_channels", "out_channels", "kernel_size"}
+# These do nothing with no gradient and no forward hook, and a shortcut has a line of its own for the last.
+_OTHER_HOOKS = ("_backward", "_with_kwargs", "_always_called", "_global")
 
 
 @dataclass
@@ -41,6 +45,8 @@ class _Slot:
     expression: str | None  # None: the frame's own invention, with no live original
     is_constant: bool = False  # whether `expression` is known to be this very object
     module: _Slot | None = None  # the one whose `__dict__` this is
+    is_watched: bool = False  # whether it stays this object while a `Watch` holds
+    is_table: bool = False  # and whether its entries do
 
     @property
     def is_copy(self) -> bool:
@@ -49,6 +55,7 @@ class _Slot:
 
 class Checks:
     def __init__(self, code: Code, call: Call, binding: Binding, arguments: Arguments) -> None:
+        self._parts = {id(part) for path, part in parts(call.block, call.host) if path}
         self._code, self._call, self._arguments = code, call, arguments
         self._checks: dict[int, list[tuple[str, Any]]] = {}
         for slot, kind, argument, _ in binding.data["checks"]:
@@ -60,10 +67,17 @@ class Checks:
         self._add(_Slot(frame.args, call.args, "args"))
         self._add(_Slot(frame.kwargs, call.given_kwargs, "kwargs"))
         for source, kind, argument in binding.data["steps"]:
-            self._add(self._step(self._slots[source], kind, argument))
+            parent = self._slots[source]
+            is_root = source == 0 and (kind, argument) == ("attribute", "_modules")
+            code.is_watched = is_watched = is_root or self._is_watched(parent, kind, argument)
+            slot = self._step(parent, kind, argument)
+            slot.is_watched, slot.is_table = is_watched, is_watched and kind == "attribute" and argument in TABLES
+            self._add(slot)
+        code.is_watched = False
         for one, other in ((self._slots[a], self._slots[b]) for a, b in binding.data["same"]):
             if one.expression and other.expression and one.expression != other.expression:
-                code.require(f"({one.expression} is {other.expression}) is {one.live is other.live}")
+                pair = sorted((one, other), key=lambda slot: slot.is_constant)
+                code.require(f"{pair[0].expression} is {'' if one.live is other.live else 'not '}{pair[1].expression}")
         if len(self._weights) > 1:
             code.require(f"len({{{', '.join(self._weights.values())}}}) == {len(self._weights)}")
 
@@ -72,14 +86,27 @@ class Checks:
             raise Unnameable("an input of the graph has no live original")
         return expression
 
+    def _is_watched(self, parent: _Slot, kind: str, argument: Any) -> bool:
+        if not parent.is_watched or kind == "type":
+            return parent.is_watched
+        if id(parent.live) not in self._parts:
+            return parent.is_table and kind in ("item", "keys", "values")
+        is_own = argument == "__dict__" or _table_of(parent.live, argument) is not None
+        # A layer's own attributes are not watched where paging writes to them. Its operation checks the sizes.
+        is_called = _is_stand_in(parent) and not self._call.host.state_of(parent.live)
+        return kind == "attribute" and is_own and (not is_called or argument in _LAYER_SIZES)
+
     def _add(self, slot: _Slot) -> None:
         checks = self._checks.get(len(self._slots), [])
         self._slots.append(slot)
         if slot.expression is None:
             return
         if isinstance(slot.framed, Tensor):
+            self._code.is_watched = False  # its data can be swapped, and it must not be held
             return self._check_tensor(slot, slot.expression, [kind for kind, _ in checks])
         for kind, argument in sorted(checks, key=lambda check: check[0] != "is"):
+            is_whole = slot.is_table or kind == "type" or (kind == "is" and may_keep(slot.live)) or _is_fixed(slot.live)
+            self._code.is_watched = slot.is_watched and is_whole
             self._check(slot, slot.expression, kind, argument)
 
     def _step(self, parent: _Slot, kind: str, argument: Any) -> _Slot:
@@ -93,7 +120,7 @@ class Checks:
         if kind == "type":
             code.require_type(parent.expression, framed)
             return _Slot(framed, framed, code.constant(framed), is_constant=True)
-        if kind == "attribute" and "hooks" in argument and any(word in argument for word in _IDLE_HOOKS):
+        if kind == "attribute" and "hooks" in argument and any(word in argument for word in _OTHER_HOOKS):
             return _Slot(framed, None, None)
         if isinstance(parent.framed, Tensor) and kind == "call":
             if argument != "size":
@@ -106,6 +133,7 @@ class Checks:
     def _step_on_original(self, parent: _Slot, owner: str, kind: str, argument: Any, framed: Any) -> _Slot:
         code, host, original = self._code, self._call.host, parent.live
         if _is_stand_in(parent) and (described := host.described(original)) is not original:
+            code.is_watched = False
             owner, original = code.let(f"{code.constant(host.described)}({owner})"), described
             code.require_type(owner, type(described))
         if kind in ("keys", "values"):
@@ -123,6 +151,8 @@ class Checks:
         expression = self._read(owner, original, kind, argument)
         if framed is live:
             return _Slot(framed, live, expression)
+        if isinstance(framed, Tensor) and isinstance(live, Tensor):
+            return _Slot(framed, live, expression)
         if _is_copy_of(framed, live):
             return _Slot(framed, live, code.let(expression), module=parent if argument == "__dict__" else None)
         if not isinstance(original, dict):  # a host replaces its options' entries whatever they are
@@ -135,14 +165,13 @@ class Checks:
             return f"{attribute(let(owner), argument)}()"
         if kind != "attribute":
             return _EXPRESSIONS[kind].format(let(owner), argument)
+        if (owner, argument) == ("block", "_modules"):
+            return "modules"
         if isinstance(value, nn.Module):  # whose attributes are slow to get
-            state = let(f"{let(owner)}.__dict__")
             if argument == "__dict__":
-                return state
-            if argument in vars(value) and not hasattr(type(value), argument):
-                return f"{state}[{argument!r}]"
-            if argument in value._parameters and argument not in vars(value) and not hasattr(type(value), argument):
-                return f"{state}['_parameters'][{argument!r}]"
+                return let(f"{let(owner)}.__dict__")
+            if (table := _table_of(value, argument)) is not None:
+                return f"{let(f'{let(owner)}.__dict__')}{table}[{argument!r}]"
         return attribute(let(owner), argument)
 
     def _check(self, slot: _Slot, expression: str, kind: str, argument: Any) -> None:
@@ -213,12 +242,19 @@ class Checks:
         return next(given, str(slot.expression))
 
 
+def _table_of(module: nn.Module, name: str) -> str | None:
+    """The way from its `__dict__` to the table that has this attribute."""
+    if hasattr(type(module), name):
+        return None
+    return "" if name in vars(module) else "['_parameters']" if name in module._parameters else None
+
+
 def _is_stand_in(slot: _Slot) -> bool:
     return isinstance(slot.framed, nn.Module) and type(slot.framed) is not type(slot.live)
 
 
 def _is_copy_of(framed: Any, live: Any) -> bool:
-    if any(isinstance(framed, kind) and isinstance(live, kind) for kind in (nn.Module, Tensor, dict)):
+    if any(isinstance(framed, kind) and isinstance(live, kind) for kind in (nn.Module, dict)):
         return True
     return type(framed) is type(live) and type(live) not in PLAIN and (type(live) is MethodType or not callable(live))
 

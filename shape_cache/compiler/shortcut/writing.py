@@ -8,16 +8,19 @@ from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from ...architecture import parts
+from ...stock import Place
 from ..binding import Binding
 from ..identity import Unnameable
 from ..loading import load
-from ..modules import GLOBAL_HOOKS, children, is_class_method
+from ..modules import GLOBAL_HOOKS, is_class_method
 from ..opaque import ATTENTION, Site
 from .arguments import Arguments
 from .checks import Checks
-from .code import Code, attribute
+from .code import CALL, CODE, PARTS, Code, attribute
+from .watch import CodeWatch
 
 if TYPE_CHECKING:
     from ...call import Call
@@ -28,15 +31,18 @@ TorchState: Callable[[], Any] = torch._C._dynamo.guards.GlobalStateGuard
 
 @dataclass(frozen=True, eq=False)
 class Shortcut:
-    # From a block, its forward, args and kwargs: None, or the call's sizes and plain values, the graph's inputs, the
-    # owners of its operations, and the caller's tensors.
-    enter: Callable[..., tuple[Hashable, list[Any], Sequence[Any], Sequence[Tensor]] | None]
+    # From the block's `_modules`: None, or what `enter` needs of its parts, and the layer of each site. This answer
+    # stays true while a `Watch` holds.
+    inspect: Callable[[dict[str, Any]], tuple[Sequence[Any], Sequence[Any]] | None]
+    # From the block, its forward, args and kwargs, and those parts: None, or the call's sizes and plain values, the
+    # graph's inputs, the host's options, and the caller's tensors.
+    enter: Callable[..., tuple[Hashable, list[Any], Any, Sequence[Tensor]] | None]
     leave: Callable[[Sequence[Any], Sequence[Tensor]], Any]  # from the program's outputs and the caller's tensors
     source: str
 
 
-def write_shortcut(call: Call, binding: Binding, sites: Sequence[Site], visit: Callable[..., Any]) -> Shortcut:
-    """For a call that `binding` accepts. `visit` makes the owner of attention. Raises Unnameable."""
+def write_shortcut(call: Call, binding: Binding, sites: Sequence[Site]) -> Shortcut:
+    """For a call that `binding` accepts. Raises Unnameable."""
     if not is_class_method(call.block, "forward", call.forward):
         raise Unnameable("a forward on an instance")
     code = Code()
@@ -44,6 +50,7 @@ def write_shortcut(call: Call, binding: Binding, sites: Sequence[Site], visit: C
     for obstacle in (*(f"{code.constant(mode)}()" for mode in modes), *map(code.constant, GLOBAL_HOOKS)):
         code.require(f"not {obstacle}")
     code.require_type("block", type(call.block))
+    code.require("block.__dict__['_modules'] is modules")
     code.require_type("forward", MethodType)
     code.require(f"forward.__self__ is block and forward.__func__ is {code.constant(type(call.block))}.forward")
     arguments = Arguments(code, call, binding.overwrites.inputs.values())
@@ -51,54 +58,56 @@ def write_shortcut(call: Call, binding: Binding, sites: Sequence[Site], visit: C
         state = call.host.options_state
         code.require(f"{code.constant(state)}({arguments.options}) == {code.constant(state(call.options))}")
     checks = Checks(code, call, binding, arguments)
-    parts = _check_parts(code, call, {site.target for site in sites})
-    owners = [
-        code.let(f"{code.constant(visit)}(block, {arguments.options}, args, kwargs)")
-        if site.kind == ATTENTION
-        else parts[site.target]
-        for site in sites
-    ]
+    layers = _check_parts(code, call, {site.target for site in sites})
+    owners = _tuple("None" if site.kind == ATTENTION else layers[site.target] for site in sites)
     inputs = f"[{', '.join(map(checks.expression, binding.data['inputs']))}]"
+    about = {place: [line for line, its in code.lines.items() if its == place] for place in (CODE, PARTS, CALL)}
+    each = ["if not has_same_code(): return None", *about[CALL]]
+    each.append(f"return {_tuple(arguments.key)}, {inputs}, {arguments.options}, {_tuple(arguments.given.values())}")
+    kept = _tuple(sorted({"modules", *code.kept_variables(" ".join(each))}))
     lines = [
-        "def enter(block, forward, args, kwargs):",
-        "    try:",
-        *(f"        {line}" for line in code.lines),
-        f"        return {_tuple(arguments.key)}, {inputs}, {_tuple(owners)}, {_tuple(arguments.given.values())}",
-        "    except Exception:",  # something that the trace read is gone, or of another kind
-        "        return None",
+        *_function("check_code()", [*about[CODE], "return True"]),
+        *_function("inspect(modules)", [*about[PARTS], f"return {kept}, {owners}"]),
+        *_function("enter(block, forward, args, kwargs, kept)", [f"{kept} = kept", *each]),
         "def leave(outputs, given):",
         *(f"    {line}" for line in _leaving(code, binding, list(arguments.given))),
     ]
     module = load("shape_cache_shortcut", source := "\n".join(lines), code.constants)
-    return Shortcut(module.enter, module.leave, source)
+    vars(module)["has_same_code"] = CodeWatch(module.check_code, code.owners.values()).__call__
+    return Shortcut(module.inspect, module.enter, module.leave, source)
+
+
+def _function(heading: str, lines: list[str]) -> list[str]:
+    """After an exception, something that the trace read is gone, or of another kind."""
+    return [f"def {heading}:", "    try:", *(f"        {line}" for line in lines), "    except Exception: return None"]
 
 
 def _check_parts(code: Code, call: Call, called: set[str]) -> dict[str, str]:
     """What the host has looked at besides the binding. Gives the variables of the parts that are needed, by path."""
     host, found = call.host, {}
-
-    def variable(path: str) -> str:
-        owner = "block"
+    code.is_watched = True
+    for dotted, part in parts(call.block, host):
+        path, state = dotted[1:], host.state_of(part)
+        if not (state or path in called):
+            continue
+        owner, table = "block", "modules"
         for name in filter(None, path.split(".")):
-            for step in ("{}.__dict__", "{}['_modules']", "{}[{!r}]"):
-                owner = code.let(step.format(owner, name))
-        return owner
-
-    pending: list[tuple[str, nn.Module]] = [("", call.block)]
-    for path, part in pending:
-        is_managed, state = host.manages(part), host.state_of(part)
-        if not is_managed:
-            pending += [(f"{path}.{name}".lstrip("."), child) for name, child in children(part)]
-        if state or path in called:
-            found[path] = variable(path)
-            code.require_type(found[path], type(part))
+            table = table if owner == "block" else code.let(f"{code.let(f'{owner}.__dict__')}['_modules']")
+            owner = code.let(f"{table}[{name!r}]")
+        found[path] = owner
+        code.require_type(owner, type(part))
         if state:
-            code.require(f"{code.constant(state)}({found[path]}) == {code.constant(state(part))}")
-        for owner, name in host.code_of(part) if is_managed and path in found else ():
-            value = getattr(owner, name)
-            if code.require_same(attribute(code.constant(owner), name), value) and type(value) is FunctionType:
-                code.require_same(f"{code.constant(value)}.__code__", value.__code__)
+            code.require(f"{code.constant(state)}({owner}) == {code.constant(state(part))}")
+        _check_code(code, host.code_of(part) if host.manages(part) else [])
+    _check_code(code, host.code_of_calls())
     return found
+
+
+def _check_code(code: Code, places: list[Place]) -> None:
+    for owner, name in places:
+        value = getattr(owner, name)
+        if code.require_same(attribute(code.constant(owner), name), value) and type(value) is FunctionType:
+            code.require_same(f"{code.constant(value)}.__code__", value.__code__)
 
 
 def _leaving(code: Code, binding: Binding, given: list[str]) -> list[str]:

@@ -1,0 +1,107 @@
+"""Tells in a few calls that nothing in a block, or in the code that it reads, has been set, added or removed.
+
+It rests on the version that Python, or from 3.12 on Dynamo, keeps of a dictionary, and raises with each change.
+"""
+
+from __future__ import annotations
+
+import gc
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from types import FunctionType, MappingProxyType, ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+TABLES = ("__dict__", "_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks")
+_guards: Any = torch._C._dynamo.guards
+_version: Callable[[dict[Any, Any]], int] = _guards.dict_version
+_code = operator.attrgetter("__code__")
+
+
+class Watch:
+    """It holds the modules, but no weight that they have let go of."""
+
+    __slots__ = ("_guards", "_keys", "_lengths", "_lists", "_modules", "_owners", "_tables", "_types", "_versions")
+
+    def __init__(
+        self, root: nn.Module, parts: Sequence[nn.Module], layers: Sequence[nn.Module], paged: set[int]
+    ) -> None:
+        """The weights of `layers` are watched too. Of the parts whose ids are in `paged`, only the class is."""
+        steady = [part for part in parts if id(part) not in paged]
+        # A layer's flags and lists may be its class's.
+        classes = {id(table): table for layer in layers for table in _tables(type(layer))}
+        tables: list[Any] = [root._modules, *classes.values()]
+        for part in steady:
+            tables += [vars(part), part._forward_hooks, part._forward_pre_hooks]
+            tables += [part._modules] if part._modules else []
+            tables += [part._parameters] if part._parameters else []
+        own = list(_containers([*map(vars, steady), *classes.values()]))
+        self._tables = tables + [item for item in own if type(item) is dict]
+        self._versions = list(map(_version, self._tables))
+        self._lists = list({id(item): item for item in own if type(item) is list}.values())
+        self._lengths = list(map(len, self._lists))
+        self._modules, self._types = parts, list(map(type, parts))
+        places = {id(weight): (layer._parameters, name) for layer in layers for name, weight in _weights(layer)}
+        self._owners, self._keys = [table for table, _ in places.values()], [name for _, name in places.values()]
+        weights: list[Any] = list(map(operator.getitem, self._owners, self._keys))
+        sizes, strides = [list(weight.shape) for weight in weights], [list(weight.stride()) for weight in weights]
+        self._guards = _guards.TensorGuards(*weights, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+
+    def holds(self) -> bool:
+        return (
+            list(map(_version, self._tables)) == self._versions
+            and list(map(type, self._modules)) == self._types
+            and list(map(len, self._lists)) == self._lengths
+            and self._guards.check(*map(operator.getitem, self._owners, self._keys))  # `data` can be set unseen
+        )
+
+
+class CodeWatch:
+    """Keeps the answer of `check`, which reads only entries of its `owners` that `can_watch` allows."""
+
+    __slots__ = ("_check", "_codes", "_functions", "_tables", "_versions")
+
+    def __init__(self, check: Callable[[], Any], owners: Iterable[Any]) -> None:
+        owners, self._check = list(owners), check
+        self._functions = [owner for owner in owners if type(owner) is FunctionType]
+        self._tables = list({id(table): table for owner in owners for table in _tables(owner)}.values())
+        self._versions: list[int] | None = None
+        self._codes: list[Any] = []
+
+    def __call__(self) -> bool:
+        versions, codes = list(map(_version, self._tables)), list(map(_code, self._functions))
+        if versions != self._versions or codes != self._codes:
+            if not self._check():
+                return False
+            self._versions, self._codes = versions, codes
+        return True
+
+
+def can_watch(owner: Any, attribute: str | None) -> bool:
+    """Whether a `CodeWatch` sees a change of this attribute, or with None of an item."""
+    if attribute is None:
+        return type(owner) in (dict, MappingProxyType)
+    if type(owner) is FunctionType:
+        return attribute == "__code__"
+    return any(attribute in table for table in _tables(owner)) and isinstance(owner, (type, ModuleType))
+
+
+def _tables(owner: Any) -> list[dict[str, Any]]:
+    """A class's own dictionary is behind a proxy."""
+    if isinstance(owner, type):
+        return [table for base in owner.__mro__[:-1] for table in _tables(vars(base))]
+    if type(owner) is MappingProxyType:
+        return gc.get_referents(owner)
+    return [vars(owner)] if isinstance(owner, ModuleType) else [owner] if type(owner) is dict else []
+
+
+def _weights(layer: nn.Module) -> Iterable[tuple[str, Any]]:
+    return ((name, weight) for name, weight in layer._parameters.items() if weight is not None)
+
+
+def _containers(tables: list[dict[str, Any]]) -> Iterable[Any]:
+    return (
+        value for table in tables for name, value in table.items() if type(value) in (list, dict) and name[0] != "_"
+    )
