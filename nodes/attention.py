@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..shape_cache import stock
 from ..shape_cache.compiler.opaque import ATTENTION, autocast_dtype, opaque
-from ..shape_cache.compiler.rewrites import split_heads
+from ..shape_cache.compiler.rewrites import joined_heads, split_heads
 from ..shape_cache.serving import Visit
 
 OVERRIDE = "optimized_attention_override"
@@ -100,7 +100,7 @@ def direct(target: str, options: dict[str, Any]) -> Callable[[Visit, list[Tensor
         result: Tensor = ops.scaled_dot_product_attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False)
         del q, k, v
         tensors.clear()
-        return result if keeps_heads else result.transpose(1, 2).flatten(2)
+        return result if keeps_heads else joined_heads(result)
 
     return call
 

@@ -21,6 +21,16 @@ def split_heads(tensor: Tensor, heads: int) -> Tensor:
     return view
 
 
+def joined_heads(tensor: Tensor) -> Tensor:
+    """The reverse. Attention's kernels mostly write token by token, and only otherwise is this a copy."""
+    batch, heads, tokens, width = tensor.shape
+    features = heads * width
+    if tensor.stride() != (tokens * features, width, features, 1):
+        return tensor.transpose(1, 2).flatten(2)
+    view: Tensor = _reinterpret(tensor, (batch, tokens, features), (tokens * features, features, 1), 0)
+    return view
+
+
 class KeepSizesSymbolic(TorchFunctionMode):
     """For whole models, which make their position ids inside the graph. It slows tracing, so blocks go without."""
 

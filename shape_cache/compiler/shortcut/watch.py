@@ -23,8 +23,6 @@ _code = operator.attrgetter("__code__")
 class Watch:
     """It holds the modules, but no weight that they have let go of."""
 
-    __slots__ = ("_guards", "_keys", "_lengths", "_lists", "_modules", "_owners", "_tables", "_types", "_versions")
-
     def __init__(
         self, root: nn.Module, parts: Sequence[nn.Module], layers: Sequence[nn.Module], paged: set[int]
     ) -> None:
@@ -34,13 +32,12 @@ class Watch:
         classes = {id(table): table for layer in layers for table in _tables(type(layer))}
         tables: list[Any] = [root._modules, *classes.values()]
         for part in steady:
-            tables += [vars(part), part._forward_hooks, part._forward_pre_hooks]
-            tables += [part._modules] if part._modules else []
-            tables += [part._parameters] if part._parameters else []
-        own = list(_containers([*map(vars, steady), *classes.values()]))
-        self._tables = tables + [item for item in own if type(item) is dict]
+            tables += [vars(part), part._forward_hooks, part._forward_pre_hooks, part._modules, part._parameters]
+        watched = {id(item): item for item in (*tables, *_containers([*map(vars, steady), *classes.values()]))}.values()
+        self._empty = [item for item in watched if not item]  # most are, and that is the quickest to ask
+        self._tables = [item for item in watched if item and type(item) is not list]
         self._versions = list(map(_version, self._tables))
-        self._lists = list({id(item): item for item in own if type(item) is list}.values())
+        self._lists = [item for item in watched if item and type(item) is list]
         self._lengths = list(map(len, self._lists))
         self._modules, self._types = parts, list(map(type, parts))
         places = {id(weight): (layer._parameters, name) for layer in layers for name, weight in _weights(layer)}
@@ -51,7 +48,8 @@ class Watch:
 
     def holds(self) -> bool:
         return (
-            list(map(_version, self._tables)) == self._versions
+            not any(self._empty)
+            and list(map(_version, self._tables)) == self._versions
             and list(map(type, self._modules)) == self._types
             and list(map(len, self._lists)) == self._lengths
             and self._guards.check(*map(operator.getitem, self._owners, self._keys))  # `data` can be set unseen

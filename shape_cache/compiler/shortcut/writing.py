@@ -38,7 +38,6 @@ class Shortcut:
     # graph's inputs, the host's options, and the caller's tensors.
     enter: Callable[..., tuple[Hashable, list[Any], Any, Sequence[Tensor]] | None]
     leave: Callable[[Sequence[Any], Sequence[Tensor]], Any]  # from the program's outputs and the caller's tensors
-    source: str
 
 
 def write_shortcut(call: Call, binding: Binding, sites: Sequence[Site]) -> Shortcut:
@@ -72,9 +71,9 @@ def write_shortcut(call: Call, binding: Binding, sites: Sequence[Site]) -> Short
         "def leave(outputs, given):",
         *(f"    {line}" for line in _leaving(code, binding, list(arguments.given))),
     ]
-    module = load("shape_cache_shortcut", source := "\n".join(lines), code.constants)
+    module = load("shape_cache_shortcut", "\n".join(lines), code.constants)
     vars(module)["has_same_code"] = CodeWatch(module.check_code, code.owners.values()).__call__
-    return Shortcut(module.inspect, module.enter, module.leave, source)
+    return Shortcut(module.inspect, module.enter, module.leave)
 
 
 def _function(heading: str, lines: list[str]) -> list[str]:
