@@ -44,6 +44,7 @@ class Probe(scripts.Script):
         return [gradio.Textbox("", visible=False)]
 
     def before_process(self, p, patch):
+        latents.clear()  # Forge only logs a script's error, and the last generation's would be compared
         torch.manual_seed(0)  # img2img's VAE samples without the image's seed
 
     def process_before_every_sampling(self, p, patch, **_):
@@ -52,7 +53,7 @@ class Probe(scripts.Script):
             PATCHES[patch](p.sd_model.forge_objects.unet)
 
     def post_sample(self, p, sampled, patch):
-        latents[:] = sampled.samples.tolist()
+        latents[:] = [sample.tolist() for sample in sampled.samples]  # after a hires pass, a list of decoded images
 
 
 def state():
