@@ -74,6 +74,7 @@ class ForgeHost(Host):
         return [layer.weight, layer.bias] if site.tensors == 2 else [layer.weight]
 
     def options_state(self, options: Any) -> Hashable:
+        options = options | {"block_index": 0}  # which the blocks before a UNet's first transformer do not get
         return names_in(options), *map(callable, options.values())
 
     def workload(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Workload | None:
