@@ -4,6 +4,7 @@ import json
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 store = Path(sys.argv[1])
 sys.argv[1:] = ["--always-cpu", "--attention-pytorch"]
@@ -13,6 +14,7 @@ import torch  # noqa: E402
 from backend import operations  # noqa: E402
 from backend.nn.flux import IntegratedFluxTransformer2DModel  # noqa: E402
 
+from shape_cache import dispatch  # noqa: E402
 from shape_cache.settings import Settings  # noqa: E402
 from shape_cache_webui.generations import Generations  # noqa: E402
 
@@ -34,12 +36,13 @@ for batch, load in enumerate(LOADS, 1):
     model = loaded(*load)
     patcher = types.SimpleNamespace(model=types.SimpleNamespace(diffusion_model=model, apply_model=None))
     inputs = torch.randn(batch, 16, 8, 4 * batch), torch.rand(batch), torch.randn(batch, 5, 32), torch.randn(batch, 32)
-    with torch.inference_mode():
+    with torch.inference_mode(), mock.patch.object(dispatch, "serve", wraps=dispatch.serve) as long_way:
         generations.sample(
             types.SimpleNamespace(forge_objects=types.SimpleNamespace(unet=patcher)), Settings(background=False)
         )
         result = model(*inputs)
         (run,) = generations.end(succeeded=True)
         expected = model(*inputs)
-    results.append(run.to_json() | {"error": float((result - expected).norm() / expected.norm())})
+    error = float((result - expected).norm() / expected.norm())
+    results.append(run.to_json() | {"error": error, "the long way": long_way.call_count})
 print(json.dumps(results))

@@ -1,13 +1,18 @@
-"""Another extension, for the tests: it patches the UNet on request, and shows latents and counts of builds."""
+"""Another extension, for the tests: it patches the UNet on request, and shows latents and counts of work."""
 
+import functools
 import gc
+import itertools
+import sys
+from unittest import mock
 
 import gradio
 import torch
+from backend.operations import ForgeOperations
 from counting import counts
 from modules import script_callbacks, scripts, shared
 
-latents, TORCH = [], torch.__version__
+latents, calls, TORCH = [], {}, torch.__version__
 
 
 def wrapper(apply_model, arguments):
@@ -24,12 +29,57 @@ def interrupting(apply_model, arguments):
     return wrapper(apply_model, arguments)
 
 
+def counting_calls(unet):
+    """With a profiler, since a norm that is hooked or wrapped is no longer computed in the graph."""
+    from shape_cache import dispatch
+
+    norms = {name: getattr(ForgeOperations, name).forward for name in ("GroupNorm", "LayerNorm")}
+    names = {function.__code__: name for name, function in {"the long way": dispatch.serve, **norms}.items()}
+    calls.update(dict.fromkeys(names.values(), 0))
+
+    def count(frame, event, _):
+        if event == "call" and frame.f_code in names:
+            calls[names[frame.f_code]] += 1
+
+    def step(apply_model, arguments):
+        sys.setprofile(count)
+        try:
+            return wrapper(apply_model, arguments)
+        finally:
+            sys.setprofile(None)
+
+    unet.set_model_unet_function_wrapper(step)
+
+
+def replacing_forward(cls, unet):
+    """From the second step on, when lanes are open, and only for the UNet."""
+    steps, original = itertools.count(), cls.forward
+
+    @functools.wraps(original)
+    def forward(norm, x):
+        # The norms between the blocks would change the picture even if the blocks took no notice.
+        return original(norm, x) * (1.5 if norm in inside else 1)
+
+    def step(apply_model, arguments):
+        with mock.patch.object(cls, "forward", forward if next(steps) else original):
+            return wrapper(apply_model, arguments)
+
+    blocks = [part for part in unet.model.modules() if type(part).__name__ in ("ResBlock", "BasicTransformerBlock")]
+    inside = {part for block in blocks for part in block.modules()}
+    unet.set_model_unet_function_wrapper(step)
+
+
 PATCHES = {
     "wrapper": lambda unet: unet.set_model_unet_function_wrapper(wrapper),
     "failing": lambda unet: unet.set_model_unet_function_wrapper(failing),
     "interrupting": lambda unet: unet.set_model_unet_function_wrapper(interrupting),
     "attention": lambda unet: unet.set_model_attn2_output_patch(lambda result, options: result * 3),
     "norm": lambda unet: unet.set_group_norm_wrapper(lambda norm, x, options: norm(x) * 2),
+    "counting": counting_calls,
+    "Forge's GroupNorm": functools.partial(replacing_forward, ForgeOperations.GroupNorm),
+    "Forge's LayerNorm": functools.partial(replacing_forward, ForgeOperations.LayerNorm),
+    "torch's GroupNorm": functools.partial(replacing_forward, torch.nn.GroupNorm),
+    "torch's LayerNorm": functools.partial(replacing_forward, torch.nn.LayerNorm),
 }
 
 
@@ -69,6 +119,7 @@ def pose_as(version):
 
 def add_routes(_, app):
     app.add_api_route("/probe/counts", counts)
+    app.add_api_route("/probe/calls", lambda: calls)
     app.add_api_route("/probe/latents", lambda: latents)
     app.add_api_route("/probe/state", state)
     app.add_api_route("/probe/torch/{version}", pose_as)

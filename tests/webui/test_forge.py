@@ -55,6 +55,7 @@ def test_forges_flux_has_two_buckets_for_plain_fp8_and_gguf_layers(install, stor
         (0, 4, []),
         (0, 4, []),
     ]
+    assert [run["the long way"] for run in runs] == [2, 2, 2]
     assert max(run["error"] for run in runs) < 1e-4
 
 
@@ -107,6 +108,23 @@ class TestFirstStart:
         assert (relative_error(job.latents, plain.latents) > 1e-3, job.builds) == (True, 0)
         assert f"a patch runs inside it ({reason} from " in job.reasons if reason else served(job)
         assert job.run["compiled_calls"] > 0
+
+    def test_only_a_regions_first_call_goes_the_long_way_and_its_norms_are_in_the_graph(self, forge):
+        forge.generate(patch="counting")
+        assert forge.request("/probe/calls") == {"the long way": 0, "GroupNorm": 30, "LayerNorm": 24}
+        assert served(forge.generate(ON, patch="counting"))
+        # Five group norms lie between the blocks, and there are two steps.
+        assert forge.request("/probe/calls") == {"the long way": REGIONS, "GroupNorm": 10, "LayerNorm": 0}
+
+    @pytest.mark.parametrize("owner", ["Forge's", "torch's"])
+    @pytest.mark.parametrize(("norm", "blocks"), [("GroupNorm", 5), ("LayerNorm", 4)])
+    def test_a_norms_forward_that_is_replaced_between_two_steps_takes_effect(self, forge, owner, norm, blocks):
+        never = {"override_settings": {"shape_cache_warmup_runs": 0}}
+        before = forge.generate(ON, patch="wrapper", steps=3)  # the last step alone changes too little
+        job = forge.checked(FROZEN, patch=f"{owner} {norm}", steps=3, **never)
+        assert (served(before), relative_error(job.latents, before.latents) > 1e-3) == (True, True)
+        assert (job.builds, job.run["eager_calls"]) == (0, 2 * blocks)
+        assert job.run["compiled_calls"] == before.run["compiled_calls"] - 2 * blocks
 
     def test_frozen_it_builds_nothing_and_its_settings_are_read_back_from_the_parameters(self, forge):
         never = {"override_settings": {"shape_cache_warmup_runs": 0}}
