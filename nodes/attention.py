@@ -93,10 +93,12 @@ def direct(target: str, options: dict[str, Any]) -> Callable[[Visit, list[Tensor
 
     def call(visit: Visit, tensors: list[Tensor]) -> Tensor:
         q, k, v = tensors
-        if q.size(0) > attention.SDP_BATCH_LIMIT:
+        shape = q.shape
+        if shape[0] > attention.SDP_BATCH_LIMIT:
             return usual(visit, tensors)
         if not has_heads:
-            q, k, v = split_heads(q, heads), split_heads(k, heads), split_heads(v, heads)
+            sizes = shape[0], heads, shape[2] // heads
+            q, k, v = split_heads(q, *sizes), split_heads(k, *sizes), split_heads(v, *sizes)
         result: Tensor = ops.scaled_dot_product_attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False)
         del q, k, v
         tensors.clear()

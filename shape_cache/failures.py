@@ -55,7 +55,7 @@ def _set_aside(run: Run, region: Region, bucket: Bucket, error: Exception) -> st
 
 
 def _is_from_operation(error: Exception) -> bool:
-    """And so from the host's layer or a patch. All operations have that name."""
+    """And so from the host's layer or a patch. All that check their result have that name."""
     return any(frame.f_code.co_name == "operation" for frame, _ in traceback.walk_tb(error.__traceback__))
 
 

@@ -13,11 +13,13 @@ _reinterpret = vars(torch._C._dynamo.guards)["_reinterpret_tensor"]
 gelu_ = vars(torch._C._nn)["gelu_"]  # in place, which `functional` does not offer
 
 
-def split_heads(tensor: Tensor, heads: int) -> Tensor:
-    """A view of [batch, tokens, features] as [batch, heads, tokens, width], made in one step and with no dispatch."""
-    (batch, tokens, features), (outer, middle, inner) = tensor.shape, tensor.stride()
-    width = features // heads
-    view: Tensor = _reinterpret(tensor, (batch, heads, tokens, width), (outer, width * inner, middle, inner), 0)
+def split_heads(tensor: Tensor, batch: int, heads: int, width: int) -> Tensor:
+    """As [batch, heads, tokens, width]. From [batch, tokens, features] that takes one step and no dispatch."""
+    shape = tensor.shape
+    if len(shape) != 3 or shape[0] != batch or shape[2] != heads * width:  # as SD3's values, whose heads are apart
+        return tensor.reshape(batch, -1, heads, width).transpose(1, 2)
+    outer, middle, inner = tensor.stride()
+    view: Tensor = _reinterpret(tensor, (batch, heads, shape[1], width), (outer, width * inner, middle, inner), 0)
     return view
 
 

@@ -22,6 +22,7 @@ def test_loras_and_quantised_weights_cost_no_build_and_a_restart_restores(instal
         ]
         quantised = server.submit(workflow("flux-quantised", compile_node()))
     assert [(job.builds, job.compiled) for job in (*jobs, quantised)] == [(2, True), *[(0, True)] * 3]
+    assert all(job.run["peak_vram_bytes"] > 2**20 for job in jobs)
     with server.running([flag]):
         again = job("flux-finetune", size=(320, 320))
     assert (again.builds, again.compiler_runs, again.run["restored"], again.compiled) == (0, 0, 2, True)

@@ -8,20 +8,21 @@ SMALL = {"size": (64, 64)}
 FROZEN = compile_node(freeze_after_warmup=True, warmup_runs=0)
 CALLED_LIVE = [
     *("ComfyUI's layer class", "torch's layer class", "torch's layer function", "a layer's hook", "a layer's weight"),
-    *("a layer's cast", "a norm's weight"),
+    *("a layer's cast", "a norm's weight", "a weight's data", "a weight function", "a layer", "the attention function"),
 ]
 IN_THE_GRAPH = [
     *("ComfyUI's norm class", "torch's norm class", "a weightless norm's class", "torch's norm function"),
     *("a norm's cast", "a norm's setting", "a part's hook", "the call of a layer", "a hook on all modules"),
+    "a part's class",
 ]
 
 
 @pytest.mark.parametrize("what", [*CALLED_LIVE, *IN_THE_GRAPH])
 def test_what_is_replaced_or_hooked_in_the_middle_of_a_step_takes_effect(warm, what):
-    nodes = workflow("flux", FROZEN, ("ReplacedInTheLastStep", {"what": what}), **SMALL)
+    nodes = workflow("flux", FROZEN, ("ReplacedInTheLastStep", {"what": what}), steps=3, **SMALL)  # two make a watch
     job = with_and_without(warm, nodes, effect=1e-3)
     assert (job.builds, job.compiled) == (0, what in CALLED_LIVE)
-    assert job.run["compiled_calls"] >= 18  # all before it
+    assert job.run["compiled_calls"] >= 30  # all before it
 
 
 def test_an_int8_layer_keeps_its_activation(warm):
@@ -45,11 +46,11 @@ def both(server, model, chain, probe, figure, **job):
 @pytest.mark.parametrize(("offloaded", "share"), [(False, 0.6), (True, 0.9)])
 def test_a_step_makes_fewer_python_calls_than_eager(warm, model, offloaded, share):
     chain = [lora(model), *[("Offloaded", {"share": 0.5})] * offloaded]
-    eager, compiled = both(warm, model, chain, ("Counted", {}), "calls", **SMALL)
+    eager, compiled = both(warm, model, chain, ("Counted", {}), "calls", steps=3, **SMALL)
     assert compiled < share * eager
 
 
-@pytest.mark.parametrize(("model", "share"), [("flux", 1.0), ("wan", 0.8)])
+@pytest.mark.parametrize(("model", "share"), [("flux", 1.0), ("wan", 0.9)])  # one more copy of x is 0.96
 def test_peak_memory_is_below_eagers_and_an_attention_override_adds_none(warm, model, share):
     measured = "Measured", {"memory": True}
     (eager, plain), (_, overridden) = (

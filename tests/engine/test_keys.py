@@ -48,7 +48,7 @@ CHANGES = {
     "device": (lambda: patching(environment, "instruction_sets", lambda: "other"), "from cpu ("),
     "thread count": (lambda: setting(torch.set_num_threads, 17, THREADS), f"from {THREADS} to 17"),
     "the blocks' code": (lambda: patching(Block, "mix", lambda self, x, context: x), "from "),
-    "comfy-kitchen": (lambda: patching(Host, "packages", lambda self: {"comfy-kitchen": "2"}), "from unset to 2"),
+    "comfy-kitchen": (lambda: patching(Host, "ingredients", lambda self: {"comfy-kitchen": "2"}), "from unset to 2"),
     "format": (lambda: patching("shape_cache.model.FORMAT", 2), "from 1 to 2"),
     "autocast": (lambda: torch.autocast("cpu", torch.bfloat16), "from off to bfloat16"),
     "default dtype": (
@@ -164,10 +164,10 @@ WITH_OPS = """
 
 
 def test_an_edit_to_a_custom_ops_package_is_a_miss_that_names_it(tmp_path):
-    (tmp_path / "kernels").mkdir()
-    (tmp_path / "kernels" / "__init__.py").write_text("__version__ = '1.0'")
+    (tmp_path / "toy_ops").mkdir()
+    (tmp_path / "toy_ops" / "__init__.py").write_text("__version__ = '1.0'")
     for weight in ("weight", "weight.t()"):  # the op's body is built in, and no guard covers it
-        (tmp_path / "kernels" / "ops.py").write_text(OPS.format(weight))
+        (tmp_path / "toy_ops" / "ops.py").write_text(OPS.format(weight))
         job = in_new_process(WITH_OPS, tmp_path)
         assert (job.builds, job.compiled) == (1, True)
     assert "the package kernels changed from " in job.reasons
@@ -175,11 +175,11 @@ def test_an_edit_to_a_custom_ops_package_is_a_miss_that_names_it(tmp_path):
 
 def test_a_packages_fingerprint_ignores_its_place_but_not_an_update_under_the_process(tmp_path, monkeypatch):
     def fingerprint(folder, text, *, fresh=False):
-        (tmp_path / folder / "kernels").mkdir(parents=True)
-        (path := tmp_path / folder / "kernels" / "__init__.py").write_bytes(text)
+        (tmp_path / folder / "toy_ops").mkdir(parents=True)
+        (path := tmp_path / folder / "toy_ops" / "__init__.py").write_bytes(text)
         os.utime(path, None if fresh else (1, 1))
         monkeypatch.syspath_prepend(tmp_path / folder)
-        return packages.fingerprint.__wrapped__("kernels")
+        return packages.fingerprint.__wrapped__("toy_ops")
 
     assert fingerprint("a", b"x = 1\n") == fingerprint("b", b"x = 1\r\n") != fingerprint("c", b"x = 2\n")
     assert fingerprint("d", b"x = 1\n", fresh=True) != fingerprint("e", b"x = 1\n")

@@ -23,6 +23,14 @@ def _scaled(owner, name, only=object):
     return mock.patch.object(owner, name, replacement)
 
 
+@contextlib.contextmanager
+def _set(owner, name, value):
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    yield
+    setattr(owner, name, before)
+
+
 def _hook(module):
     return module.register_forward_hook(lambda module, inputs, output: output * 1.5)
 
@@ -43,6 +51,11 @@ def _replacements(model):
             mock.patch.dict(vars(layer), comfy_cast_weights=True),
             _scaled(layer, "forward_comfy_cast_weights"),
         ],
+        "a weight's data": lambda: [_set(layer.weight, "data", layer.weight.t().mul(1.5).contiguous().t())],
+        "a weight function": lambda: [_set(layer, "weight_function", [lambda weight: weight * 1.5])],
+        "a layer": lambda: [_set(block, "linear2", model.single_blocks[0].linear2)],
+        "the attention function": lambda: [_scaled(ops, "scaled_dot_product_attention")],
+        "a part's class": lambda: [_set(block.mlp_act, "__class__", nn.Sigmoid)],
         "a norm's weight": lambda: [mock.patch.dict(norm._parameters, weight=nn.Parameter(norm.weight * 3))],
         "ComfyUI's norm class": lambda: [_scaled(stock.RMSNorm, "forward")],
         "torch's norm class": lambda: [_scaled(nn.RMSNorm, "forward")],
