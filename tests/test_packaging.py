@@ -92,5 +92,9 @@ def test_the_engine_imports_no_host_and_the_pack_only_imports_itself_relatively(
 
 def test_torchs_private_api_is_used_in_one_package():
     files = [*ROOT.glob("shape_cache/**/*.py"), *ROOT.glob("nodes/*.py"), *ROOT.glob("shape_cache_webui/*.py")]
-    users = {path.parent.name for path in files if re.search(r"\btorch\._[a-zA-Z]", path.read_text(encoding="utf-8"))}
+    users = {
+        path.relative_to(ROOT).parts[1]
+        for path in files
+        if re.search(r"\btorch\._[a-zA-Z]", path.read_text(encoding="utf-8"))
+    }
     assert users == {"compiler"}

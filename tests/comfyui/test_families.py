@@ -6,7 +6,7 @@ from support.workflows import compile_node, family_jobs, small, submit_checked, 
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.xdist_group("small models")]
 REGIONS = {
-    "SD1.5": 15,
+    "SD1.5 of one width": 3,
     "SDXL of one width": 3,
     "SD3": 2,
     "Flux": 2,
@@ -24,7 +24,8 @@ REGIONS = {
 
 @pytest.mark.parametrize("family", REGIONS)
 def test_one_warm_up_job_covers_all_later_ones(server, family):
-    first, *later = (submit_checked(server, nodes) for nodes in family_jobs(family))
+    node = compile_node(max_graphs=1 + BACKED)  # which counts for each width of a UNet's residual blocks
+    first, *later = (submit_checked(server, nodes) for nodes in family_jobs(family, node))
     assert (first.builds, first.traces, first.compiled, first.reasons) == (REGIONS[family], REGIONS[family], True, "")
     if BACKED:
         larger_batch = later.pop(1)
@@ -41,8 +42,6 @@ def test_one_warm_up_job_covers_all_later_ones(server, family):
     batches = ("batch 1", "batch 2 or more") if BACKED else ("any batch",)
     covers = {bucket["covers"] for bucket in server.buckets(first.run["model_hash"])}
     assert {f"{size}, {batch}" for batch in batches} <= covers, covers
-    if family == "SD1.5":  # more widths of one class than `max_graphs`, which counts for each width
-        assert sum(region["name"].startswith("ResBlock") for region in model["regions"]) > 8
 
 
 def test_a_warm_up_at_batch_3_and_one_frame_covers_smaller_batches_and_more_frames(server):

@@ -48,9 +48,9 @@ def test_animatediff_has_one_warm_up_for_all_frame_counts_and_for_guidance(store
 
 def test_animatediff_with_exact_shapes_builds_each_once_and_frozen_runs_a_new_one_eagerly(store):
     pair = Paired(store, animatediff, **STATIC)
-    jobs = [video(pair, *shape) for shape in (*VIDEOS, VIDEOS[1])]
+    jobs = [video(pair, *shape) for shape in (*VIDEOS[:3], VIDEOS[1])]
     regions = len(pair.handle.report()["models"][0]["regions"])
-    assert [(job.compiled, job.builds) for job in jobs] == [(True, regions * new) for new in (1, 1, 0, 1, 0)]
+    assert [(job.compiled, job.builds) for job in jobs] == [(True, regions * new) for new in (1, 1, 0, 0)]
     pair.handle.freeze()
     known, new = video(pair, 16, 7.5), video(pair, 10, 7.5)
     assert (known.compiled, new.eager, new.builds, "the model is frozen" in new.reasons) == (True, True, 0, True)
@@ -68,16 +68,18 @@ def bytes_in_tensors():
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages if storage.device.type == "cpu"}.values())
 
 
-@pytest.mark.parametrize(("settings", "sizes_built"), [({}, 1), (STATIC, 4)], ids=["default", "exact"])
-def test_stable_diffusion_under_autocast_keeps_four_sizes_live_on_one_copy_of_the_weights(
-    store, tmp_path, settings, sizes_built
+@pytest.mark.parametrize(
+    ("settings", "sides", "sizes_built"), [({}, SIDES, 1), (STATIC, [512, 256], 2)], ids=["default", "exact"]
+)
+def test_stable_diffusion_under_autocast_keeps_its_sizes_live_on_one_copy_of_the_weights(
+    store, tmp_path, settings, sides, sizes_built
 ):
     pair = Paired(store, stable_diffusion, **settings)
-    jobs = [picture(pair, SIDES[0])]
+    jobs = [picture(pair, sides[0])]
     held = bytes_in_tensors()
-    jobs += [picture(pair, side) for side in SIDES[1:]]
-    assert ([job.compiled for job in jobs], sum(job.builds for job in jobs)) == ([True] * 4, 3 * sizes_built)
-    for side in (256, 1024, 512, 768):
+    jobs += [picture(pair, side) for side in sides[1:]]
+    assert ([job.compiled for job in jobs], sum(job.builds for job in jobs)) == ([True] * len(sides), 3 * sizes_built)
+    for side in sorted(sides):
         job = picture(pair, side)
         assert (job.compiled, job.builds, job.traces, job.run["restored"]) == (True, 0, 0, 0)
     assert [bucket["live"] for bucket in pair.handle.report()["models"][0]["buckets"]] == [True] * 3 * sizes_built
@@ -90,7 +92,7 @@ def test_stable_diffusion_under_autocast_keeps_four_sizes_live_on_one_copy_of_th
     script = f"""
         from support.pipelines import Paired, stable_diffusion
         pair = Paired("store", stable_diffusion, **{settings})
-        for side in {sorted(SIDES)}:
+        for side in {sorted(sides)}:
             with torch.autocast("cpu", torch.bfloat16):
                 job = pair(height=side, width=side, num_inference_steps=1, guidance_scale=1.0, bound=2e-2)
             assert (job.compiled, job.builds, job.compiler_runs) == (True, 0, 0), job

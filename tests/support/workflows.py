@@ -127,7 +127,7 @@ def vae_workflow(kind, *chain, encode=False, tiled=False, size=(64, 64), batch=1
     return nodes
 
 
-def family_jobs(family, **options):
+def family_jobs(family, node=None, **options):
     """A warm-up job, in which several sizes are equal by chance, and then the edits that it must cover."""
     video = family in FAMILIES and FAMILIES[family].video
     edits = [
@@ -139,7 +139,7 @@ def family_jobs(family, **options):
         {"size": (144, 112), "tokens": 5},
         *({"size": (96, 80), "frames": frames} for frames in (1, 3, 5, 9) if video),
     ]
-    return [workflow(small(family, **options), compile_node(), **edit) for edit in edits]
+    return [workflow(small(family, **options), node or compile_node(), **edit) for edit in edits]
 
 
 def bypassed(nodes):

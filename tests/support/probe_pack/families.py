@@ -96,6 +96,7 @@ FAMILIES = {
 # Each width of a UNet's blocks is a build, and most tests need only a few.
 EXTRAS = {
     "one-level UNet": Family("SD15", unet([1], [1], 1)),
+    "SD1.5 of one width": Family("SD15", FAMILIES["SD1.5"].config | {"channel_mult": [1, 1, 1, 1]}),
     "SDXL of one width": Family("SDXL", FAMILIES["SDXL"].config | {"channel_mult": [1, 1, 1]}),
     # For host time: the real depths, with next to no arithmetic.
     "deep Flux": Family(
