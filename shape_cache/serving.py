@@ -132,11 +132,11 @@ def _attention(site: Site, attend: Callable[[Visit, list[Tensor]], Tensor]) -> O
     return operation
 
 
-def _weights(site: Site, fetch: Callable[[nn.Module, Site], list[Tensor]]) -> Operation:
+def _weights(site: Site, weights_of: Callable[[nn.Module, Site], list[Tensor]]) -> Operation:
     dtype, device, count = site.dtype, site.device, site.tensors
 
     def operation(layer: nn.Module, _: None, shape: tuple[int, ...]) -> list[Tensor]:
-        weights = fetch(layer, site)
+        weights = weights_of(layer, site)
         if len(weights) != count:
             raise TypeError(f"{site.target} has {len(weights)} weights, where the graph expects {count}")
         for weight in weights:

@@ -46,7 +46,7 @@ def store(tmp_path):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share builds go to one worker. Slow ones go first, so that neither worker ends long after the other."""
+    """Tests that share builds go to one worker. Slow ones go first, so that both workers end together."""
     items.sort(key=lambda item: item.path.parent.name not in ("comfyui", "pipelines"))
     for item in items:
         if not item.get_closest_marker("xdist_group"):

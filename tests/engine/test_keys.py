@@ -154,7 +154,7 @@ library.define("mix(Tensor x, Tensor weight) -> Tensor")
 library.impl("mix", lambda x, weight: x @ {}, "CompositeImplicitAutograd")
 """
 WITH_OPS = """
-    import kernels.ops
+    import toy_ops.ops
     class Mixing(Plain):
         def forward(self, x, context):
             return torch.ops.unrelated_name.mix(self.first(x), self.second.weight)
@@ -170,7 +170,7 @@ def test_an_edit_to_a_custom_ops_package_is_a_miss_that_names_it(tmp_path):
         (tmp_path / "toy_ops" / "ops.py").write_text(OPS.format(weight))
         job = in_new_process(WITH_OPS, tmp_path)
         assert (job.builds, job.compiled) == (1, True)
-    assert "the package kernels changed from " in job.reasons
+    assert "the package toy_ops changed from " in job.reasons
 
 
 def test_a_packages_fingerprint_ignores_its_place_but_not_an_update_under_the_process(tmp_path, monkeypatch):
