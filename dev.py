@@ -2,7 +2,7 @@
 
 usage: python dev.py demo | test [pytest arguments] | check | benchmark [NAME] [arguments] | gpu [PART ...]
 
-The benchmarks are steps, pipeline, kernels and peers, which all run by default, and library, costs, families, parts
+The benchmarks are steps, pipeline, traffic and peers, which all run by default, and library, costs, families, parts
 and store. `gpu` runs the GPU tests and the full-size benchmarks with this Python, and installs nothing.
 """
 
@@ -20,7 +20,7 @@ ROOT = Path(__file__).absolute().parent
 BIN = ROOT / ".venv" / ("Scripts" if os.name == "nt" else "bin")
 SOURCES = ("__init__.py", "nodes", "shape_cache", "command.py", "dev.py", "doctor.py")
 WEBUI_SOURCES = ("scripts", "shape_cache_webui")
-MAIN_BENCHMARKS = ("steps", "pipeline", "kernels", "peers")
+MAIN_BENCHMARKS = ("steps", "pipeline", "traffic", "peers")
 BENCHMARKS = (*MAIN_BENCHMARKS, "library", "costs", "families", "parts", "store")
 # Hundreds of megabytes of media, which a server starts without.
 UNNEEDED = ("comfyui-workflow-templates", "comfyui-embedded-docs")

@@ -41,7 +41,7 @@ def dispatch(
         result = _decide(run, plan, block, forward, args, kwargs, None)
     else:
         usual = functools.partial(_decide, run, plan, block, forward, args, kwargs, None)
-        result = paced(run, plan.name, step, pace, usual, lambda: forward(*args, **kwargs))
+        result = paced(run, plan, block, step, pace, usual, lambda: forward(*args, **kwargs))
     run.meter.paced[pace] += step.compiled - compiled
     return result
 

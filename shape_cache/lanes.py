@@ -74,6 +74,14 @@ class Lane:
         return prepared
 
 
+def watch_ahead(lanes: list[Lane], block: nn.Module) -> None:
+    """Before a call is timed. Setting a watch up can take longer than the call, and is done once in a job."""
+    for lane in lanes:
+        prepared = lane.blocks.get(block) or lane.prepare(block, None)
+        if prepared and not prepared.watch:
+            lane.prepare(block, prepared)
+
+
 def take_lane(
     run: Run, lanes: list[Lane], block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:

@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from torch import nn
+
 from .call import Call
 from .digest import digest
+from .discovery import RegionPlan
 from .errors import Miss
+from .lanes import watch_ahead
 from .meter import ModelCall
 from .pacing import Pace, place_of
 from .region import Bucket, Region
@@ -33,20 +37,33 @@ def note_served(run: Run, region: Region, bucket: Bucket, call: Call) -> None:
         run.meter.paced[step.case.paces[place]] += known is None
 
 
-def paced(run: Run, name: str, step: ModelCall, pace: Pace, usual: Callable[[], Any], eager: Callable[[], Any]) -> Any:
+def paced(
+    run: Run,
+    plan: RegionPlan,
+    block: nn.Module,
+    step: ModelCall,
+    pace: Pace,
+    usual: Callable[[], Any],
+    eager: Callable[[], Any],
+) -> Any:
     """For a region that has no verdict yet, or a bad one. `usual` uses a bucket if it can."""
     verdict = pace.verdict
     if verdict and verdict.is_slower:
         step.was_eager_by_choice = True
         slowness = f"{verdict.compiled / verdict.eager:.2f}x"
         run.missed(
-            name, Miss(f"it is faster uncompiled on this machine (compiled, it took {slowness} as long)"), None, None
+            plan.name,
+            Miss(f"it is faster uncompiled on this machine (compiled, it took {slowness} as long)"),
+            None,
+            None,
         )
         return eager()
     is_quiet = step.is_timed and step.case.calls > 0 and not run.model.ledger.is_waiting  # else a worker is building
     is_compiled = pace.next_is_compiled() if is_quiet else None
     if is_compiled is None:
         return usual()
+    if is_compiled:
+        watch_ahead(run.lanes.get(plan.id, []), block)
     compiled, waited, watch = step.compiled, step.waited, Stopwatch(step.device)
     if is_compiled:
         result = usual()

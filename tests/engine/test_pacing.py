@@ -11,7 +11,7 @@ from support import relative_error
 from support.toys import Compiled, Overwrites, Toy, spoil, toy_inputs
 from torch import nn
 
-from shape_cache import dispatch, pacing, stopwatch
+from shape_cache import dispatch, lanes, pacing, stopwatch
 from shape_cache.handle import Handle
 from shape_cache.host import Host
 from shape_cache.job import Part
@@ -83,6 +83,16 @@ def test_a_busy_machine_does_not_switch_a_bucket_off(warm_store, costs):
     toy = Compiled(warm_store, verify=False)
     assert job(toy)["timed_calls"] == PAIRS_IF_SLOWER
     assert calls(job(toy)) == (24, 0, 0)
+
+
+def test_what_is_set_up_once_in_a_job_is_not_timed(warm_store, costs, monkeypatch):
+    def slow_watch(*given, watch=lanes.Watch):
+        costs.now += 50
+        return watch(*given)
+
+    monkeypatch.setattr(lanes, "Watch", slow_watch)
+    toy = Compiled(warm_store, verify=False)
+    assert sum(job(toy, steps=2)["timed_calls"] for _ in range(6)) == PAIRS
 
 
 def test_nothing_is_timed_with_measure_off(warm_store, costs, monkeypatch):
