@@ -21,8 +21,11 @@ def parts(rehearsing):
     """By name, the arguments for Python."""
     place = [] if rehearsing else ["--device", "cuda", "--dtype", "bfloat16", "--full-size"]
     # With no GPU those tests skip, and the ones that stand in for them run.
-    stand_ins = ["-k", "test_gpu or test_triton or test_indexing"] if rehearsing else ["-m", "gpu"]
-    found = {f"tests-{host}": ["-m", "pytest", f"tests/{host}", *stand_ins] for host in ("engine", "comfyui")}
+    patterns = ("test_gpu.py", "test_triton*.py", "test_indexing.py") if rehearsing else ("test_gpu.py",)
+    found = {}
+    for host in ("engine", "comfyui"):  # by file, since other tests import what a GPU machine need not have
+        files = (path for pattern in patterns for path in (ROOT / "tests" / host).glob(pattern))
+        found[f"tests-{host}"] = ["-m", "pytest", *map(str, files)]
     for model in ("Flux", "Wan", "SDXL", "GGUF"):
         for suffix, contender in PEERS.items():
             chosen = ["--only", model, "--contenders", contender]

@@ -55,6 +55,7 @@ def gguf_cases(options):
 
 def speed_cases(options):
     image = {"size": (1024, 1024), "tokens": 512} if options.full_size else {"size": (64, 64)}
+    image["steps"] = 5  # so that the median is past the two that set a job up
     video = {"size": (832, 480), "frames": 21, "tokens": 512} if options.full_size else image
     families = {"Flux": ("Flux", image), "Wan": ("Wan", video), "SDXL": ("one-level UNet", image | {"cfg": 7.0})}
     for name, (family, job) in families.items():

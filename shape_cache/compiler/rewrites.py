@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .versions import ORDERS_SYMBOLIC_STRIDES
+
 _reinterpret = vars(torch._C._dynamo.guards)["_reinterpret_tensor"]
 gelu_ = vars(torch._C._nn)["gelu_"]  # in place, which `functional` does not offer
 
@@ -53,6 +55,8 @@ def gelu(usual: Any, input: Tensor, approximate: str = "none") -> Any:
 def rsqrt(input: Tensor) -> Any:
     """A norm's scale gets a buffer. Else a CPU kernel takes the root again for each element that it scales."""
     if not input.is_cpu or not input.is_floating_point():
+        return NotImplemented
+    if not ORDERS_SYMBOLIC_STRIDES and any(isinstance(stride, torch.SymInt) for stride in input.stride()):
         return NotImplemented
     from torch._inductor import inductor_prims
 

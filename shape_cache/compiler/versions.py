@@ -12,6 +12,8 @@ import torch
 
 # An unbacked size needs an upper bound, or comparisons with a limit cannot be decided.
 MAX_UNBACKED_BATCH = 2**16
+# Inductor 2.11 fails when it is told to keep strides such as the sum of two token counts.
+ORDERS_SYMBOLIC_STRIDES = torch.__version__ >= "2.14"
 
 
 def unbacked_obstacle(batch: int) -> str | None:
