@@ -46,7 +46,7 @@ def both(server, model, chain, probe, figure, **job):
 @pytest.mark.parametrize(("offloaded", "share"), [(False, 0.6), (True, 0.9)])
 def test_a_step_makes_fewer_python_calls_than_eager(warm, model, offloaded, share):
     chain = [lora(model), *[("Offloaded", {"share": 0.5})] * offloaded]
-    eager, compiled = both(warm, model, chain, ("Counted", {}), "calls", steps=4, **SMALL)  # the last is past all set-up
+    eager, compiled = both(warm, model, chain, ("Counted", {}), "calls", steps=4, **SMALL)  # the last sets nothing up
     assert compiled < share * eager
 
 
