@@ -40,11 +40,9 @@ def without_bias(site: Site, layer: nn.Module, whole: Operation, *, is_direct: b
     zeros: list[Tensor] = []
 
     def operation(layer: Any, input: Tensor, shape: tuple[int, ...]) -> list[Tensor]:
-        is_patched = weights.is_patched(layer) or "_conv_forward" in layer.__dict__
-        is_patched = is_patched or functional.conv2d is not torch.conv2d  # a replacement must get the bias too
-        if is_patched or not is_direct or model_management.interrupt_processing:
+        if weights.is_patched(layer) or _is_replaced(layer) or not is_direct or model_management.interrupt_processing:
             result, bias = whole(layer, input, shape), None
-        elif layer.comfy_cast_weights or layer.weight_function or layer.bias_function:
+        elif weights.is_cast(layer):
             with ops.CastBiasWeightContext(layer, input, offloadable=True) as (weight, bias):
                 result = layer._conv_forward(input, weight, None)
                 bias = bias.clone() if bias is not None and weights.is_lent(layer, input.device) else bias
@@ -62,9 +60,7 @@ def without_bias(site: Site, layer: nn.Module, whole: Operation, *, is_direct: b
 def quick(site: Site, layer: Any, parameters: dict[str, Any] | None) -> Operation | None:
     if not (parameters and fits(parameters, site, [layer.out_channels]) and parameters.get("bias") is not None):
         return None
-    if not _is_stock(layer) or "_conv_forward" in vars(layer) or functional.conv2d is not torch.conv2d:
-        return None
-    if layer.padding_mode != "zeros":
+    if not _is_stock(layer) or _is_replaced(layer) or layer.padding_mode != "zeros":
         return None
     settings = layer.stride, layer.padding, layer.dilation, layer.groups
 
@@ -82,6 +78,11 @@ def quick(site: Site, layer: Any, parameters: dict[str, Any] | None) -> Operatio
 
 def _is_stock(layer: nn.Module) -> bool:
     return stock.has_stock_methods(type(layer), weights.CONVOLUTION_METHODS, weights.STOCK.Conv2d.__mro__)
+
+
+def _is_replaced(layer: nn.Module) -> bool:
+    """The convolution itself, whose replacement must get the bias too."""
+    return "_conv_forward" in layer.__dict__ or functional.conv2d is not torch.conv2d
 
 
 def _is_convolution(node: fx.Node) -> bool:

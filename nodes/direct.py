@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from types import BuiltinFunctionType
 from typing import Any
 
 from comfy import model_management, ops
 from torch import Tensor, nn
-from torch.nn import functional
 
 from ..shape_cache import layers, stock
 from ..shape_cache.compiler import Operation, Site
 from ..shape_cache.compiler.modules import CALL_METHODS, unpatched_parameters
 from ..shape_cache.compiler.opaque import WEIGHTS
 from ..shape_cache.run import Run
-from ..shape_cache.serving import PLAIN_TENSORS, promised, quick_for_linear
+from ..shape_cache.serving import PLAIN_TENSORS, checked_linear, promised, quick_for_linear
 from . import activations, convolutions, gguf_layers, weights
 from .weights import CAST_FORWARD, STOCK
 
@@ -31,7 +29,7 @@ def _stock_classes(layer: nn.Module) -> list[type] | None:
 def quick(site: Site, layer: Any) -> Operation | None:
     """For a layer whose weights are where they are used, as they are used."""
     parameters = unpatched_parameters(layer)
-    if layer.comfy_cast_weights or layer.weight_function or layer.bias_function or weights.is_patched(layer):
+    if weights.is_cast(layer) or weights.is_patched(layer):
         return None
     if site.kind == WEIGHTS:
         return weights.quick(site, layer, parameters)
@@ -50,26 +48,19 @@ def operation_for(site: Site, layer: nn.Module, live: Operation, run: Run) -> Op
     is_linear = nn.Linear in known
 
     def operation(layer: Any, input: Tensor, shape: tuple[int, ...]) -> Tensor:
-        parameters, state, cls = unpatched_parameters(layer), layer.__dict__, type(layer)
-        if parameters is None or CAST_FORWARD in state or model_management.interrupt_processing:
+        parameters = unpatched_parameters(layer)
+        if parameters is None or CAST_FORWARD in layer.__dict__ or model_management.interrupt_processing:
             result: Tensor = live(layer, input, shape)
             return result
-        if (
-            state.get("comfy_cast_weights", cls.comfy_cast_weights)
-            or state.get("weight_function", cls.weight_function)
-            or state.get("bias_function", cls.bias_function)
-        ):
-            return promised(cls.forward_comfy_cast_weights(layer, input), site, shape, input.device)
+        if weights.is_cast(layer):
+            return promised(type(layer).forward_comfy_cast_weights(layer, input), site, shape, input.device)
         weight: Any = parameters.get("weight")
         if type(weight) not in PLAIN_TENSORS or "bias" not in parameters:
             result = live(layer, input, shape)
         elif not is_linear:
             result = promised(layer._conv_forward(input, weight, parameters["bias"]), site, shape, input.device)
         else:
-            linear = functional.linear
-            result = linear(input, weight, parameters["bias"])
-            if result.shape != shape or type(linear) is not BuiltinFunctionType or not result.is_contiguous():
-                result = promised(result, site, shape, input.device)
+            result = checked_linear(site, parameters, input, shape)
         return result
 
     return gguf_layers.operation_for(site, layer, operation, run, known)

@@ -14,14 +14,14 @@ from ..shape_cache import layers, stock
 from ..shape_cache.compiler import Operation, Site
 from ..shape_cache.compiler.modules import CALL_METHODS, is_class_method, unpatched_parameters
 from ..shape_cache.compiler.opaque import fetch_weights
-from ..shape_cache.serving import aligned, fits
+from ..shape_cache.serving import PLAIN_TENSORS, aligned, fits
 from . import gguf_layers
 
 STOCK = ops.disable_weight_init
 CAST_FORWARD = "forward_comfy_cast_weights"
 _METHODS = (*CALL_METHODS, CAST_FORWARD)
 CONVOLUTION_METHODS = (CAST_FORWARD, "_conv_forward")  # a norm has the first
-_PLAIN = (nn.Parameter, Tensor, type(None))
+_PLAIN = (*PLAIN_TENSORS, type(None))
 _PAGED_LORAS = ("weight_lowvram_function", "bias_lowvram_function")
 # What dynamic VRAM keeps on a layer. It leads to the weights, and to the whole model's pinned memory.
 _PAGING = ("_v", "_v_weight", "_v_bias", "_v_signature", "_prefetch", "_pins", "_pin_state", *_PAGED_LORAS)
@@ -64,6 +64,11 @@ def is_patched(layer: nn.Module) -> bool:
     )
 
 
+def is_cast(layer: Any) -> bool:
+    """Whether the layer's `forward` would move, cast or patch its weights first."""
+    return bool(layer.comfy_cast_weights or layer.weight_function or layer.bias_function)
+
+
 def norm_state(layer: nn.Module) -> Hashable:
     """All of the instance that its stand-in depends on."""
     parameters = unpatched_parameters(layer)
@@ -77,7 +82,7 @@ def norm_state(layer: nn.Module) -> Hashable:
 def of_norm(layer: Any, site: Site) -> list[Tensor]:
     if model_management.interrupt_processing:
         ops.run_every_op()
-    if not (layer.comfy_cast_weights or layer.weight_function or layer.bias_function):
+    if not is_cast(layer):
         parameters = unpatched_parameters(layer) or {}
         weight, bias = parameters.get("weight"), parameters.get("bias")
         if weight is not None and (bias is not None or site.tensors == 1):

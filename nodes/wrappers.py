@@ -49,10 +49,7 @@ def compiled_clone(patcher: Any, origin: Origin, settings: Settings) -> Any:
             intercepted(model.diffusion_model, run, loaded),
             run.meter.model_call(x.device, workload, workloads.setup(loaded, inputs.values(), options)) as step,
         ):
-            spare = [*map(_own_lists, args)], {name: _own_lists(value) for name, value in kwargs.items()}
-            return compiled_if_need_be(
-                run, step, lambda: executor(*args, **kwargs), lambda: executor(*spare[0], **spare[1])
-            )
+            return compiled_if_need_be(run, step, executor, args, kwargs, _own_lists)
 
     clone = patcher.clone()
     clone.set_attachments(_KEY, node)

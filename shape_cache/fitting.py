@@ -18,13 +18,16 @@ def may_run_eagerly(run: Run, step: ModelCall) -> bool:
     return not (step.case.was_compiled and all(verdict and not verdict.is_slower for verdict in verdicts))
 
 
-def compiled_if_need_be(run: Run, step: ModelCall, attempt: Callable[[], Any], again: Callable[[], Any]) -> Any:
-    """The model call's result. `again` makes the same call on arguments that `attempt` cannot have changed.
+def compiled_if_need_be(
+    run: Run, step: ModelCall, model: Callable[..., Any], args: Any, kwargs: dict[str, Any], spare: Callable[[Any], Any]
+) -> Any:
+    """The model call's result. `spare` gives an argument in a form that the first attempt cannot change.
 
     A block cannot be repeated by itself, since eager may have overwritten half of its input.
     """
+    spare_args, spare_kwargs = [*map(spare, args)], {name: spare(value) for name, value in kwargs.items()}
     try:
-        return attempt()
+        return model(*args, **kwargs)
     except Exception as error:
         if not (step.was_eager_by_choice and run.model.host.is_out_of_memory(error)):
             raise
@@ -32,4 +35,4 @@ def compiled_if_need_be(run: Run, step: ModelCall, attempt: Callable[[], Any], a
     run.model.host.after_failed_call()
     step.case.needs_compiling, step.was_eager_by_choice = True, False
     run.compile_from_now_on()
-    return again()
+    return model(*spare_args, **spare_kwargs)

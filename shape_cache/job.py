@@ -79,10 +79,7 @@ def attach(part: Part, cache: ModelCache, joining: Joining) -> list[Interceptor]
             with run.meter.model_call(device, cache.host.workload(args, kwargs), setup, half) as step:
                 if part.kind == "vae" or not may_run_eagerly(run, step):
                     return forward(*args, **kwargs)
-                spare = [*map(_spare, args)], {name: _spare(value) for name, value in kwargs.items()}
-                return compiled_if_need_be(
-                    run, step, lambda: forward(*args, **kwargs), lambda: forward(*spare[0], **spare[1])
-                )
+                return compiled_if_need_be(run, step, forward, args, kwargs, _spare)
 
     def call_block(plan: RegionPlan, *call: Any) -> Any:
         with joining(False) as job:  # it may be reached past the model's `forward`. One block must not end a warm-up

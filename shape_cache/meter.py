@@ -86,13 +86,10 @@ class Meter:
                 self._record.peak_vram_bytes = max(self._record.peak_vram_bytes or 0, total - free)
 
     def count(self, *, compiled: bool) -> None:
-        call = self.current()
         with self._lock:
-            if compiled:
-                self._record.compiled_calls += 1
-            else:
-                self._record.eager_calls += 1
-        if call:
+            self._record.compiled_calls += compiled
+            self._record.eager_calls += not compiled
+        if call := self.current():
             call.compiled += compiled
             call.eager += not compiled
 

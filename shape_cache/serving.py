@@ -87,6 +87,15 @@ def aligned(weight: Tensor) -> Tensor:
     return weight.clone() if weight.data_ptr() % ALIGNMENT else weight
 
 
+def checked_linear(site: Site, parameters: dict[str, Any], input: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """On plain parameters. Torch's own function keeps the dtype and the device, so only the rest is looked at."""
+    linear = functional.linear
+    result = linear(input, parameters["weight"], parameters["bias"])
+    if result.shape != shape or type(linear) is not BuiltinFunctionType or not result.is_contiguous():
+        return promised(result, site, shape, input.device)
+    return result
+
+
 def quick_linear(parameters: dict[str, Any], input: Tensor, _: Any) -> Tensor:
     return _linear(input, parameters["weight"], parameters["bias"]).contiguous()
 

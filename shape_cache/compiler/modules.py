@@ -61,17 +61,13 @@ def is_compiled(module: nn.Module) -> bool:
 
 def uncompiled_part(module: nn.Module, names: Sequence[str]) -> nn.Module | None:
     """None if it, or a module around it, `is_compiled`. Raises LookupError where there is no such part."""
-    state = module.__dict__
-    for name in (*names, None):
-        parts = state["_modules"]
-        if "_orig_mod" in parts or state.get("_compiled_call_impl"):
+    for name in names:
+        if is_compiled(module):
             return None
-        if name is not None:
-            module = parts[name]
-            if module is None:
-                raise LookupError(name)
-            state = module.__dict__
-    return module
+        if (part := module._modules.get(name)) is None:
+            raise LookupError(name)
+        module = part
+    return None if is_compiled(module) else module
 
 
 def shallow_copy(module: nn.Module) -> nn.Module:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from types import BuiltinFunctionType
-
 from torch import Tensor, nn
-from torch.nn import functional
 
 from .. import stock
 from ..compiler import Operation, Site
 from ..compiler.modules import CALL_METHODS, unpatched_parameters
-from ..serving import PLAIN_TENSORS, promised
+from ..serving import PLAIN_TENSORS, checked_linear
 
 
 def is_stock_linear(layer: nn.Module) -> bool:
@@ -26,10 +23,6 @@ def operation_for(site: Site, layer: nn.Module, live: Operation) -> Operation:
         if parameters is None or type(parameters.get("weight")) not in PLAIN_TENSORS or "bias" not in parameters:
             result: Tensor = live(layer, input, shape)
             return result
-        linear = functional.linear
-        result = linear(input, parameters["weight"], parameters["bias"])
-        if result.shape != shape or type(linear) is not BuiltinFunctionType or not result.is_contiguous():
-            return promised(result, site, shape, input.device)
-        return result
+        return checked_linear(site, parameters, input, shape)
 
     return operation
