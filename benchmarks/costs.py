@@ -4,18 +4,18 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from figures import add_device_arguments, in_turn, median_and_spread
+from figures import add_device_arguments, error_bound, in_turn, median_and_spread
 from host import comfyui_or_exit, flags
 from support.comfy_server import Server, write_checkpoints
-from support.workflows import compile_node, workflow
+from support.workflows import compile_node, submit_checked, workflow
 
 STEADY = {"size": (512, 512), "steps": 2}
 
 
-def speed(server, node, pairs):
-    server.submit(workflow("flux", node, **STEADY))
+def speed(server, node, options):
+    submit_checked(server, workflow("flux", node, **STEADY), error_bound(options))
     ratios = []
-    for turn in range(pairs):
+    for turn in range(options.pairs):
         chains = in_turn({"eager": [], "node": [node]}.items(), turn)
         seconds = {name: server.submit(workflow("flux", *chain, **STEADY)).seconds for name, chain in chains}
         ratios.append(seconds["eager"] / seconds["node"])
@@ -34,17 +34,16 @@ def main():
     parser.add_argument("--pairs", type=int, default=100)
     add_device_arguments(parser)
     options, comfyui = parser.parse_args(), comfyui_or_exit()
-    pairs = options.pairs
     exact, sides = compile_node(dynamic=False, freeze_after_warmup=True), range(128, 256, 32)
     with tempfile.TemporaryDirectory() as name:
         server = Server(comfyui, Path(name) / "server", write_checkpoints(comfyui, Path(name) / "models"))
         with server.running(flags(options)):
             warm(server, compile_node(), sizes="256x256")
-            print("Dynamic bucket, against eager:", speed(server, compile_node(), pairs), flush=True)
+            print("Dynamic bucket, against eager:", speed(server, compile_node(), options), flush=True)
             warm(server, compile_node(), sizes="", favourites="512x512")
-            print("Favourite, against eager:", speed(server, compile_node(), pairs), flush=True)
+            print("Favourite, against eager:", speed(server, compile_node(), options), flush=True)
             warm(server, exact, sizes=", ".join(f"{side}x128" for side in sides))
-            print("Frozen miss, against eager:", speed(server, exact, pairs), flush=True)
+            print("Frozen miss, against eager:", speed(server, exact, options), flush=True)
         with server.running(flags(options)):
             for side in sides:  # so that what eager allocates is not put down to the buckets
                 server.submit(workflow("flux", size=(side, 128)))

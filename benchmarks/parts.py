@@ -2,10 +2,9 @@
 
 import argparse
 import functools
-import math
 import statistics
 
-from figures import add_device_arguments
+from figures import add_device_arguments, error_bound
 from host import new_server
 from support.workflows import (
     COMPILE_CONTROLNET,
@@ -56,10 +55,10 @@ def main():
     with new_server(arguments) as server:
         for name, nodes in cases.items():
             server.submit(bypassed(nodes()))  # loads the models
-            first = submit_checked(server, nodes(), math.inf)
+            first = submit_checked(server, nodes(), error_bound(arguments))
             for _ in range(arguments.settling):
                 server.submit(nodes())
-            steady = [submit_checked(server, nodes(), math.inf) for _ in range(arguments.repeats)]
+            steady = [submit_checked(server, nodes(), error_bound(arguments)) for _ in range(arguments.repeats)]
             share = steady[-1].run["compiled_calls"] / sum(steady[-1].run[f"{way}_calls"] for way in WAYS)
             speeds = [job.bypassed.seconds / job.seconds for job in steady]
             print(

@@ -14,7 +14,7 @@ from pathlib import Path
 import diffusers
 import peft
 import torch
-from figures import add_device_arguments, against_eager, print_table
+from figures import GGUF_TYPES, add_device_arguments, against_eager, print_table
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # the package need not be installed
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -26,7 +26,6 @@ import shape_cache
 
 DEEP = {"attention_head_dim": 16, "num_attention_heads": 2, "axes_dims_rope": [4, 4, 8], "joint_attention_dim": 32}
 WIDE = {"num_layers": 1, "num_single_layers": 2, "num_attention_heads": 8, "joint_attention_dim": 64}
-TYPES = ("Q4_0", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
 
 
 class Subject:
@@ -82,7 +81,7 @@ def compare(store, transformer, rounds, *job):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help="host, gguf or speed; all but speed by default")
-    parser.add_argument("--types", nargs="+", choices=TYPES, default=TYPES)
+    parser.add_argument("--types", nargs="+", choices=GGUF_TYPES, default=GGUF_TYPES)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--full-size", action="store_true")
     add_device_arguments(parser)

@@ -10,7 +10,7 @@ import statistics
 from pathlib import Path
 from typing import NamedTuple
 
-from figures import add_device_arguments, against_eager, print_table
+from figures import GGUF_TYPES, add_device_arguments, against_eager, print_table
 from host import comfyui_or_exit, kjnodes, new_server
 from peers import CONTENDERS, OURS
 from support.workflows import compile_node, packed, small, submit_checked, workflow
@@ -18,7 +18,6 @@ from support.workflows import compile_node, packed, small, submit_checked, workf
 FLOOR = "Floor"
 LORA, OFFLOADED, OVERRIDE = ("RandomLora", {}), ("Offloaded", {"share": 0.5}), ("PlainOverride", {})
 SETTLING = 12  # jobs at most, until Shape Cache has timed its buckets and runs no block eagerly for that
-TYPES = ("Q4_0", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
 
 
 class Case(NamedTuple):
@@ -47,7 +46,7 @@ def memory_cases(options):
 
 
 def gguf_cases(options):
-    for name in TYPES:
+    for name in GGUF_TYPES:
         case = Case(packed("Flux of width 1024", name, dtype=options.dtype), {"tokens": 16, "steps": 3})
         yield name, case
         yield f"{name}, LoRA", case._replace(chain=(LORA,))
