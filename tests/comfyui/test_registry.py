@@ -23,7 +23,7 @@ def test_the_archive_has_what_users_need_and_nothing_of_the_developers(archive):
     names = zipfile.ZipFile(archive).namelist()
     assert {name.split("/")[0] for name in names} == {
         *("__init__.py", "command.py", "doctor.py", "pyproject.toml", "requirements.txt", "LICENSE", "README.md"),
-        *("nodes", "shape_cache", "web", "example_workflows", "docs"),
+        *("nodes", "shape_cache", "web", "example_workflows", "docs", "CHANGELOG.md"),
     }
     sources = [path for folder in ("nodes", "shape_cache", "web") for path in (ROOT / folder).rglob("*.*")]
     assert {path.relative_to(ROOT).as_posix() for path in sources if path.suffix != ".pyc"} <= set(names)
