@@ -11,11 +11,11 @@ from comfy import ops
 from torch import Tensor, fx
 from torch.nn import functional
 
-from ..shape_cache.compiler import Operation, Site
+from ..shape_cache.compiler import Inline, Operation, Site
 from ..shape_cache.compiler.modules import unpatched_parameters
 from ..shape_cache.compiler.opaque import kind_of
 from ..shape_cache.compiler.rewrites import gelu_
-from ..shape_cache.serving import promised
+from ..shape_cache.serving import Quick, promised, quick_linear
 from . import weights
 
 KINDS = ("gelu_tanh", "swiglu")  # ComfyUI's names, which are also the kinds of their sites
@@ -40,22 +40,24 @@ def keep_with_their_layers(graph: fx.GraphModule) -> None:
     graph.recompile()
 
 
-def quick(layer_operation: Operation, site: Site) -> Operation:
-    """For a layer with plain weights."""
-    if site.kind == "swiglu":
-        return lambda owner, input, shape: layer_operation(owner, ops.INPUT_ACT_EAGER[site.kind](input), shape)
-    return lambda owner, input, shape: layer_operation(owner, gelu_(input, approximate="tanh"), shape)
+def quick(site: Site) -> Quick | None:
+    found = quick_linear(site._replace(input=f"activated({site.input}, {site.kind!r})"))
+    return found and found._replace(
+        inline=Inline.of(*found.inline.lines, **dict(found.inline.names), activated=_activated)
+    )
+
+
+def _activated(input: Tensor, kind: str) -> Any:
+    return ops.INPUT_ACT_EAGER[kind](input) if kind == "swiglu" else gelu_(input, approximate="tanh")
 
 
 def before(layer_operation: Operation, site: Site) -> Operation:
-    plain = quick(layer_operation, site)
-
     def operation(layer: Any, input: Tensor, shape: tuple[int, ...]) -> Any:
         parameters = unpatched_parameters(layer)
         if isinstance(parameters.get("weight") if parameters else layer.weight, ops.QuantizedTensor):
             result = ops.linear_input_act(layer, input, site.kind)
             return promised(result.clone() if weights.is_patched(layer) else result, site, shape, input.device)
-        return plain(layer, input, shape)
+        return layer_operation(layer, _activated(input, site.kind), shape)
 
     return operation
 

@@ -12,18 +12,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from comfy import ops
 from comfy.ldm.modules import attention
 from torch import Tensor
 
-from ..shape_cache import stock
 from ..shape_cache.compiler.opaque import ATTENTION, autocast_dtype, opaque
-from ..shape_cache.compiler.rewrites import joined_heads, split_heads
 from ..shape_cache.serving import Visit
 
 OVERRIDE = "optimized_attention_override"
-_POSITIONAL = ("q", "k", "v", "heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
-_UNREAD = {"attn_precision", "transformer_options", "low_precision_attention"}  # by PyTorch attention
+POSITIONAL = ("q", "k", "v", "heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
 # The role comes first, so that a bucket outlives a change of ComfyUI's attention flags.
 _FUNCTIONS = ("optimized_attention", "attention_pytorch", "attention_basic", "attention_sub_quad", "attention_split")
 
@@ -43,7 +39,7 @@ def stand_in(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tens
             raise TypeError(f"attention was given a {key} that cannot be kept in a graph")
         elif key != "_inside_attn_wrapper":
             written += f"({key!r},'value',{value!r}),"
-    named = {**dict(zip(_POSITIONAL, args)), **kwargs}  # noqa: B905 (most calls give the first few)
+    named = {**dict(zip(POSITIONAL, args)), **kwargs}  # noqa: B905 (most calls give the first few)
     query = tensors[0]
     dtype = autocast_dtype(query) or query.dtype
     return opaque(ATTENTION, f"'{_name_of(function)}',({written})", tensors, _result_shape(query, named), dtype)
@@ -51,7 +47,7 @@ def stand_in(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tens
 
 def caller(target: str) -> Callable[[Visit, list[Tensor]], Tensor]:
     """It takes the tensors out of their list, so that a backend can free each as soon as it is done with it."""
-    name, written = _read(target)
+    name, written = read(target)
     values = {
         key: getattr(torch, value.removeprefix("torch.")) if kind == "dtype" else value for key, kind, value in written
     }
@@ -73,51 +69,7 @@ def caller(target: str) -> Callable[[Visit, list[Tensor]], Tensor]:
     return call
 
 
-def code_of_calls() -> list[stock.Place]:
-    names = ("optimized_attention", "attention_pytorch", "_reshape_qkv_to_heads")
-    return [(attention, name) for name in names if hasattr(attention, name)]
-
-
-def direct(target: str, options: dict[str, Any]) -> Callable[[Visit, list[Tensor]], Tensor] | None:
-    """ComfyUI's PyTorch attention with no mask and no override, which is all but a change of shape around one call."""
-    name, written = _read(target)
-    given = {_POSITIONAL[key] if isinstance(key, int) else key: (kind, value) for key, kind, value in written}
-    tensors = [given.pop(key, None) for key in ("q", "k", "v")]
-    heads, has_heads, keeps_heads = (given.pop(key, (None, None))[1] for key in ("heads", *_POSITIONAL[-2:]))
-    is_plain = given.pop("mask", ("value", None)) == ("value", None) and given.keys() <= _UNREAD
-    if OVERRIDE in options or not is_plain or tensors != [("tensor", index) for index in range(3)]:
-        return None
-    if not _is_stock_pytorch(getattr(attention, name)):
-        return None
-    usual = caller(target)
-
-    def call(visit: Visit, tensors: list[Tensor]) -> Tensor:
-        q, k, v = tensors
-        shape = q.shape
-        if shape[0] > attention.SDP_BATCH_LIMIT:
-            return usual(visit, tensors)
-        if not has_heads:
-            sizes = shape[0], heads, shape[2] // heads
-            q, k, v = split_heads(q, *sizes), split_heads(k, *sizes), split_heads(v, *sizes)
-        result: Tensor = ops.scaled_dot_product_attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False)
-        del q, k, v
-        tensors.clear()
-        return result if keeps_heads else joined_heads(result)
-
-    return call
-
-
-def _is_stock_pytorch(function: Any) -> bool:
-    inner = getattr(function, "__wrapped__", None)
-    helper = getattr(attention, "_reshape_qkv_to_heads", inner)
-    return (
-        all(getattr(item, "__globals__", None) is vars(attention) for item in (function, inner, helper))
-        and getattr(inner, "__name__", None) == "attention_pytorch"
-        and getattr(function, "container_function", None) is None
-    )
-
-
-_read = functools.lru_cache(maxsize=256)(ast.literal_eval)
+read = functools.lru_cache(maxsize=256)(ast.literal_eval)
 
 
 def _name_of(function: Callable[..., Tensor]) -> str:

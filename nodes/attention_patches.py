@@ -56,9 +56,13 @@ def around(attention: Attention, call: Call) -> Attention:
             result = patch(result, options)
         return result
 
+    return attention if not are_in(call) else replaced if _is_unet_block(call) else patched
+
+
+def are_in(call: Call) -> bool:
     if call.options.get("patches_replace") and _is_unet_block(call):
-        return replaced
-    return patched if call.options.get("patches", {}).get(_OUTPUT) and _is_flux_block(call) else attention
+        return True
+    return bool(call.options.get("patches", {}).get(_OUTPUT)) and _is_flux_block(call)
 
 
 def _replacement(options: dict[str, Any], name: str) -> Any:

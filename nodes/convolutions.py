@@ -11,11 +11,14 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from ..shape_cache import layers, stock
-from ..shape_cache.compiler import Operation, Site
+from ..shape_cache.compiler import Inline, Operation, Site
 from ..shape_cache.compiler.graph import value_of
+from ..shape_cache.compiler.modules import unpatched_parameters
 from ..shape_cache.compiler.opaque import UNBIASED, kind_of
-from ..shape_cache.serving import aligned, fits, promised
+from ..shape_cache.serving import Quick, aligned, fits, promised
 from . import weights
+
+_settings = operator.attrgetter("stride", "padding", "dilation", "groups")
 
 
 def add_biases_in_graph(graph: fx.GraphModule) -> None:
@@ -57,23 +60,24 @@ def without_bias(site: Site, layer: nn.Module, whole: Operation, *, is_direct: b
     return operation
 
 
-def quick(site: Site, layer: Any, parameters: dict[str, Any] | None) -> Operation | None:
-    if not (parameters and fits(parameters, site, [layer.out_channels]) and parameters.get("bias") is not None):
-        return None
-    if not _is_stock(layer) or _is_replaced(layer) or layer.padding_mode != "zeros":
-        return None
-    settings = layer.stride, layer.padding, layer.dilation, layer.groups
+def quick(site: Site, layer: nn.Module) -> Quick | None:
+    settings = _settings(layer)
 
-    def whole(parameters: dict[str, Any], input: Tensor, shape: tuple[int, ...]) -> Tensor:
-        return promised(
-            torch.conv2d(input, parameters["weight"], parameters["bias"], *settings), site, shape, input.device
-        )
+    def takes(layer: Any) -> bool:
+        parameters = unpatched_parameters(layer)
+        if not (parameters and fits(parameters, site, [layer.out_channels]) and parameters.get("bias") is not None):
+            return False
+        return not _is_replaced(layer) and layer.padding_mode == "zeros" and _settings(layer) == settings
 
-    def operation(parameters: dict[str, Any], input: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-        result = torch.conv2d(input, parameters["weight"], None, *settings)
-        return promised(result, site, shape, input.device), aligned(parameters["bias"])
+    arguments = f"owners[{site.number}], {site.input}, sites[{site.number}], {site.shape}, {settings}"
+    inline = Inline.of(f"{site.result} = convolved({arguments})", convolved=_convolved)
+    return Quick(inline, takes) if _is_stock(layer) else None
 
-    return operation if site.kind == UNBIASED else whole
+
+def _convolved(parameters: dict[str, Any], input: Tensor, site: Site, shape: tuple[int, ...], settings: Any) -> Any:
+    weight, bias, is_apart = parameters["weight"], parameters["bias"], site.kind == UNBIASED
+    result = promised(torch.conv2d(input, weight, None if is_apart else bias, *settings), site, shape, input.device)
+    return (result, aligned(bias)) if is_apart else result
 
 
 def _is_stock(layer: nn.Module) -> bool:

@@ -12,7 +12,7 @@ from ..shape_cache.compiler import Operation, Site
 from ..shape_cache.compiler.modules import CALL_METHODS, unpatched_parameters
 from ..shape_cache.compiler.opaque import WEIGHTS
 from ..shape_cache.run import Run
-from ..shape_cache.serving import PLAIN_TENSORS, checked_linear, promised, quick_for_linear
+from ..shape_cache.serving import PLAIN_TENSORS, Quick, checked_linear, promised, quick_linear
 from . import activations, convolutions, gguf_layers, weights
 from .weights import CAST_FORWARD, STOCK
 
@@ -26,19 +26,20 @@ def _stock_classes(layer: nn.Module) -> list[type] | None:
     return known if stock.has_stock_methods(type(layer), CALL_METHODS, known) else None
 
 
-def quick(site: Site, layer: Any) -> Operation | None:
-    """For a layer whose weights are where they are used, as they are used."""
-    parameters = unpatched_parameters(layer)
-    if weights.is_cast(layer) or weights.is_patched(layer):
-        return None
+def quick(site: Site, layer: Any) -> Quick | None:
+    """For layers whose weights are where they are used, as they are used."""
     if site.kind == WEIGHTS:
-        return weights.quick(site, layer, parameters)
-    if not _stock_classes(layer):
+        found: Quick | None = weights.quick(site)
+    elif not _stock_classes(layer):
+        found = None
+    elif isinstance(layer, nn.Conv2d):
+        found = convolutions.quick(site, layer)
+    else:
+        found = activations.quick(site) if site.kind in activations.KINDS else quick_linear(site)
+    if found is None:
         return None
-    if isinstance(layer, nn.Conv2d):
-        return convolutions.quick(site, layer, parameters)
-    operation = quick_for_linear(site, layer)
-    return activations.quick(operation, site) if operation and site.kind in activations.KINDS else operation
+    takes = found.takes
+    return Quick(found.inline, lambda layer: not (weights.is_cast(layer) or weights.is_patched(layer)) and takes(layer))
 
 
 def operation_for(site: Site, layer: nn.Module, live: Operation, run: Run) -> Operation:

@@ -12,7 +12,7 @@ from comfy.ldm.modules import attention as comfy_attention
 from torch import nn
 
 from ..shape_cache.call import Call
-from ..shape_cache.compiler import Operation, Site, Tuning
+from ..shape_cache.compiler import Inline, Operation, Site, Tuning
 from ..shape_cache.compiler.opaque import UNBIASED
 from ..shape_cache.errors import Miss
 from ..shape_cache.host import Host
@@ -21,7 +21,18 @@ from ..shape_cache.machine import package_version
 from ..shape_cache.patches import listed_in, names_in, refuse
 from ..shape_cache.run import Run
 from ..shape_cache.stock import Place
-from . import activations, attention, attention_patches, convolutions, direct, layouts, patches, rope, weights
+from . import (
+    activations,
+    attention,
+    attention_patches,
+    convolutions,
+    direct,
+    layouts,
+    patches,
+    plain_attention,
+    rope,
+    weights,
+)
 from .worker_setup import take_flags
 
 
@@ -58,7 +69,7 @@ class ComfyHost(Host):
     def code_of_calls(self) -> list[Place]:
         # Cancel is among them: a shortcut turns the next call away, and `check` then raises.
         torchs = [(nn.functional, "linear"), (nn.functional, "conv2d")]
-        return [(model_management, "interrupt_processing"), *torchs, *attention.code_of_calls()]
+        return [(model_management, "interrupt_processing"), *torchs, *plain_attention.code_of_calls()]
 
     def has_patches(self, options: Any) -> bool:
         return isinstance(options, dict) and bool(attention.OVERRIDE in options or listed_in(options))
@@ -101,9 +112,10 @@ class ComfyHost(Host):
         return options
 
     def attention(self, site: Site, call: Call) -> attention_patches.Attention:
-        return attention_patches.around(
-            attention.direct(site.target, call.options) or attention.caller(site.target), call
-        )
+        return attention_patches.around(attention.caller(site.target), call)
+
+    def inline_attention(self, site: Site, call: Call) -> Inline | None:
+        return None if attention_patches.are_in(call) else plain_attention.inline(site, call.options)
 
     def unrecorded(self) -> contextlib.AbstractContextManager[Any]:
         """ComfyUI after 0.33 records a model call's allocations, and replays them in the next."""

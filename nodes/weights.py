@@ -11,10 +11,10 @@ from comfy import model_management, ops
 from torch import Tensor, nn
 
 from ..shape_cache import layers, stock
-from ..shape_cache.compiler import Operation, Site
+from ..shape_cache.compiler import Inline, Site
 from ..shape_cache.compiler.modules import CALL_METHODS, is_class_method, unpatched_parameters
-from ..shape_cache.compiler.opaque import fetch_weights
-from ..shape_cache.serving import PLAIN_TENSORS, aligned, fits
+from ..shape_cache.compiler.opaque import fetch_weights, written
+from ..shape_cache.serving import PLAIN_TENSORS, Quick, aligned, fits
 from . import gguf_layers
 
 STOCK = ops.disable_weight_init
@@ -93,22 +93,18 @@ def of_norm(layer: Any, site: Site) -> list[Tensor]:
         return [weight.clone() for weight in found] if is_lent(layer, site.device) else found
 
 
-def quick(site: Site, layer: Any, parameters: dict[str, Any] | None) -> Operation | None:
-    shape = getattr(layer, "normalized_shape", None) or [layer.num_channels]
-    if not (parameters and fits(parameters, site, shape)) or parameters["weight"].device != site.device:
-        return None
-    has_bias = parameters.get("bias") is not None
-    if parameters["weight"].ndim != len(shape) or site.tensors != 1 + has_bias:
-        return None
-    return _both if has_bias else _weight
+def quick(site: Site) -> Quick:
+    def takes(layer: Any) -> bool:
+        parameters = unpatched_parameters(layer)
+        shape = getattr(layer, "normalized_shape", None) or [layer.num_channels]
+        if not (parameters and fits(parameters, site, shape)) or parameters["weight"].device != site.device:
+            return False
+        return parameters["weight"].ndim == len(shape) and site.tensors == 1 + (parameters.get("bias") is not None)
 
-
-def _weight(parameters: dict[str, Any], *_: Any) -> tuple[Tensor]:
-    return (aligned(parameters["weight"]),)
-
-
-def _both(parameters: dict[str, Any], *_: Any) -> tuple[Tensor, Tensor]:
-    return aligned(parameters["weight"]), aligned(parameters["bias"])
+    found = [f"owners[{site.number}][{name!r}]" for name in ("weight", "bias")[: site.tensors]]
+    if site.device != torch.device("cpu"):  # whose kernels read from any address
+        found = [f"aligned({weight})" for weight in found]
+    return Quick(Inline.of(f"{site.result} = {written(found)}", aligned=aligned), takes)
 
 
 def is_lent(layer: Any, device: torch.device | None) -> bool:

@@ -91,7 +91,7 @@ def _use(run: Run, region: Region, bucket: Bucket, program: Program, way: Way, c
     note_served(run, region, bucket, call)
     bucket.hits += 1
     if region.is_block:
-        run.meter.count(compiled=True)
+        run.meter.count_compiled()
     return result
 
 

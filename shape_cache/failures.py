@@ -37,14 +37,14 @@ def explained(run: Run, region: Region, bucket: Bucket, call: Call, error: Excep
     error = LateFailure.cause_of(error)
     if call.host.must_raise(error):
         raise error
-    return str(error) if isinstance(error, Miss) else _set_aside(run, region, bucket, error)
+    return str(error) if isinstance(error, Miss) else _set_aside(run, region, bucket, call, error)
 
 
-def _set_aside(run: Run, region: Region, bucket: Bucket, error: Exception) -> str:
-    """For this run only, since the cause may be the job's. A bucket that has never run may blame its unbacked batch."""
+def _set_aside(run: Run, region: Region, bucket: Bucket, call: Call, error: Exception) -> str:
+    """For this run only, since the cause may be the job's. At a size that it has never run, it may be the batch."""
     reason = run.failed_buckets[bucket] = f"its bucket failed when it ran ({summary(error)})"
     run.lanes.clear()
-    if bucket.header.coverage.unbacked and not _is_from_operation(error):
+    if bucket.header.coverage.unbacked and call.signature not in bucket.proven and not _is_from_operation(error):
         if run.is_first_trial(bucket):
             retire(run, region, bucket, reason)
         elif bucket.unsaved:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from .compiler import Operation, Site, Tuning
+from .compiler import Inline, Operation, Site, Tuning
 from .compiler.modules import unpatched_parameters
 from .layers import layer_kind
 from .stock import Place
@@ -18,7 +18,7 @@ from .workload import Workload
 if TYPE_CHECKING:
     from .call import Call
     from .run import Run
-    from .serving import Visit
+    from .serving import Quick, Visit
 
 # Of the graphs that call out to a host. It goes up when the same trace is built into something else, so that each model
 # warms up afresh.
@@ -70,7 +70,7 @@ class Host:
         return []
 
     def code_of_calls(self) -> list[Place]:
-        """As `code_of`, for `attention` and `quick`."""
+        """As `code_of`, for `inline_attention` and `quick`."""
         return []
 
     def state_of(self, part: nn.Module) -> Callable[[Any], Hashable] | None:
@@ -81,8 +81,8 @@ class Host:
         """The operation for layers of this one's class. `live` calls the layer, which is always right."""
         return live
 
-    def quick(self, site: Site, layer: nn.Module) -> Operation | None:
-        """An operation on the layer's parameters that checks nothing, if the layer as it is now needs no more."""
+    def quick(self, site: Site, layer: nn.Module) -> Quick | None:
+        """For layers of this one's class, while `code_of` stays the same."""
         return None
 
     def has_patches(self, options: Any) -> bool:
@@ -129,6 +129,10 @@ class Host:
     def attention(self, site: Site, call: Call) -> Callable[[Visit, list[Tensor]], Tensor]:
         """What runs an attention call that the graph leaves out. No kernel overwrites its tensors or its result."""
         raise LookupError(f"this host has no attention {site.target}")
+
+    def inline_attention(self, site: Site, call: Call) -> Inline | None:
+        """What does the same as `attention` in any call that the same shortcut takes."""
+        return None
 
     # The process
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -11,13 +12,14 @@ from torch import nn
 
 from .architecture import parts
 from .call import Call
-from .compiler import REJECTED, Binding, Operation, Program
-from .compiler.modules import child_table
-from .compiler.shortcut import Shortcut, TorchState, Watch, write_shortcut
+from .compiler import REJECTED, Binding, Inline, Operation, Program, Site
+from .compiler.modules import child_table, unpatched_parameters
+from .compiler.opaque import ATTENTION
+from .compiler.shortcut import Shortcut, TorchState, Watch, WeightGuards, write_shortcut
 from .failures import failed
 from .host import Host
 from .region import Bucket, Region
-from .serving import Visit, quick_operations
+from .serving import Quick, Visit
 
 if TYPE_CHECKING:
     from .run import Run
@@ -34,7 +36,7 @@ class Prepared:
     """What a lane has found in one block."""
 
     kept: Sequence[Any]
-    operations: list[Operation]
+    program: Program
     owners: Sequence[Any]
     watch: Watch | None  # without one it serves a single call
     number: int
@@ -49,11 +51,22 @@ class Lane:
     shortcut: Shortcut
     overwrites: bool
     operations: list[Operation]
-    has_patches: bool
+    attention: tuple[Inline | None, ...]  # by site
+    quick: list[Quick | None] | None  # by site, if every layer has one
     state: Any = field(default_factory=TorchState)
+    guards: WeightGuards = field(default_factory=WeightGuards)
     sizes: set[Hashable] = field(default_factory=set)  # those that the bucket has served in this run
     blocks: dict[nn.Module, Prepared] = field(default_factory=dict)
     refused: set[nn.Module] = field(default_factory=set)  # those that have failed in it
+
+    @functools.cached_property
+    def _careful_program(self) -> Program:
+        return self.program.inlined(self.attention)
+
+    @functools.cached_property
+    def _quick_program(self) -> Program:
+        pairs = zip(self.quick or (), self.attention, strict=True)
+        return self.program.inlined(tuple(quick.inline if quick else inline for quick, inline in pairs))
 
     def prepare(self, block: nn.Module, earlier: Prepared | None) -> Prepared | None:
         found = None if block in self.refused else self.shortcut.inspect(child_table(block))
@@ -61,16 +74,19 @@ class Lane:
             self.blocks.pop(block, None)
             return None
         kept, layers = found
-        prepared = self.blocks[block] = Prepared(
-            kept, self.operations, layers, None, earlier.number + 1 if earlier else 1
-        )
-        if prepared.number in _WATCHED_CALLS:
-            host, called = self.host, [layer for layer in layers if layer is not None]
-            quick = None if self.has_patches else quick_operations(host, self.program.sites, self.operations, layers)
-            paged = set() if quick else {id(layer) for layer in called if not host.state_of(layer)}
-            prepared.operations, prepared.owners = quick or (self.operations, layers)
-            inside = [part for path, part in parts(block, host) if path]
-            prepared.watch = Watch(block, inside, called if quick else [], paged)
+        number = earlier.number + 1 if earlier else 1
+        prepared = self.blocks[block] = Prepared(kept, self._careful_program, layers, None, number)
+        if number in _WATCHED_CALLS:
+            inside = [part for path, part in parts(block, self.host) if path]
+            called = [layer for layer in layers if layer is not None]
+            pairs = zip(self.quick or (), layers, strict=False)
+            if self.quick is not None and all(quick.takes(layer) for quick, layer in pairs if quick):
+                prepared.program = self._quick_program
+                prepared.owners = [layer if layer is None else unpatched_parameters(layer) for layer in layers]
+                prepared.watch = Watch(block, inside, called, set(), self.guards)
+            else:
+                paged = {id(layer) for layer in called if not self.host.state_of(layer)}
+                prepared.watch = Watch(block, inside, [], paged, self.guards)
         return prepared
 
 
@@ -97,7 +113,7 @@ def take_lane(
             continue
         _, inputs, options, given = found
         try:
-            outputs = lane.program(inputs, prepared.operations, prepared.owners, Visit(block, options, args, kwargs))
+            outputs = prepared.program(inputs, lane.operations, prepared.owners, Visit(block, options, args, kwargs))
         except Exception as error:
             lane.refused.add(block)
             lane.blocks.pop(block, None)
@@ -106,7 +122,7 @@ def take_lane(
                 raise failed(run, lane.region, lane.bucket, call, error, can_undo=not lane.overwrites) from None
         lane.bucket.hits += 1
         if lane.region.is_block:
-            run.meter.count(compiled=True)
+            run.meter.count_compiled()
         return lane.shortcut.leave(outputs, given)
     return REJECTED
 
@@ -124,11 +140,27 @@ def open_lane(
             return lane
     if len(lanes) >= _MOST_SHORTCUTS or not bucket.program or not (shortcut := _shortcut(bucket, binding, call)):
         return None
-    overwrites, has_patches = bool(binding.overwrites.inputs), call.host.has_patches(call.options)
-    lane = Lane(call.host, region, bucket, bucket.program, shortcut, overwrites, operations, has_patches)
+    host, sites, overwrites = call.host, bucket.program.sites, bool(binding.overwrites.inputs)
+    attention = tuple(
+        host.inline_attention(site, call) if site.kind == ATTENTION and not site.autocast else None for site in sites
+    )
+    lane = Lane(host, region, bucket, bucket.program, shortcut, overwrites, operations, attention, _quick(sites, call))
     lane.sizes.add(_sizes(shortcut, call))
     lanes.insert(0, lane)
     return lane
+
+
+def _quick(sites: Sequence[Site], call: Call) -> list[Quick | None] | None:
+    """All or none: foreign code in one layer could change the next."""
+    if call.host.has_patches(call.options):
+        return None
+    found: list[Quick | None] = []
+    for site in sites:
+        is_layer = site.kind != ATTENTION
+        found.append(call.host.quick(site, call.twin.layers[site.target]) if is_layer and not site.autocast else None)
+        if is_layer and found[-1] is None:
+            return None
+    return found
 
 
 def _sizes(shortcut: Shortcut, call: Call) -> Hashable | None:

@@ -76,6 +76,8 @@ class Meter:
             yield call
         finally:
             _current.reset(token)
+            with self._lock:
+                self._record.compiled_calls += call.compiled
         call.case.calls, call.case.was_compiled = call.case.calls + 1, not call.eager
         if watch and (call.compiled or call.eager):  # a step cache may have skipped all blocks
             watch.stop()
@@ -85,13 +87,18 @@ class Meter:
                 free, total = torch.get_device_module(device).mem_get_info(device)
                 self._record.peak_vram_bytes = max(self._record.peak_vram_bytes or 0, total - free)
 
-    def count(self, *, compiled: bool) -> None:
+    def count_compiled(self) -> None:
+        if (call := _current.get()) and call.meter is self:
+            call.compiled += 1  # the record gets them when the model call ends
+        else:
+            with self._lock:
+                self._record.compiled_calls += 1
+
+    def count_eager(self) -> None:
         with self._lock:
-            self._record.compiled_calls += compiled
-            self._record.eager_calls += not compiled
+            self._record.eager_calls += 1
         if call := self.current():
-            call.compiled += compiled
-            call.eager += not compiled
+            call.eager += 1
 
     def count_timed(self, call: ModelCall) -> None:
         """A block call that ran eagerly only in order to be timed."""

@@ -241,7 +241,7 @@ class Run:
                 f"Shape Cache has no bucket for {name}: {miss}. The job stopped because on_miss is 'error'. "
                 f"Set on_miss to 'eager' to run it uncompiled, or {remedy} to build it."
             ) from None
-        self.meter.count(compiled=False)
+        self.meter.count_eager()
         if isinstance(error, Queued) and (step := self.meter.current()):
             step.was_eager_by_choice = True
         self.last_miss = f"{name} ran eagerly: {miss}"

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .compiler import Operation, Site
+from .compiler import Inline, Operation, Site
 from .compiler.modules import unpatched_parameters
 from .compiler.opaque import ALIGNMENT, ATTENTION, WEIGHTS, watching_writes
 
@@ -36,6 +36,13 @@ class Visit:
         self.state: dict[str, Any] = {}  # what the host keeps from one attention call to the next
 
 
+class Quick(NamedTuple):
+    """A way through a layer that checks nothing. Its owner is the layer's table of parameters."""
+
+    inline: Inline
+    takes: Callable[[Any], Any]  # whether it is right for this layer as it is now, and so while a `Watch` holds
+
+
 def owners_for(sites: tuple[Site, ...], call: Call) -> list[Any]:
     return [None if site.kind == ATTENTION else call.twin.layers[site.target] for site in sites]
 
@@ -52,20 +59,6 @@ def operations_for(sites: tuple[Site, ...], call: Call, run: Run | None) -> list
             operation = call.host.layer(site, call.twin.layers[site.target], live_layer(site, call.host), run)
         operations.append(_under_autocast(operation, call.device.type, site.autocast) if site.autocast else operation)
     return operations
-
-
-def quick_operations(
-    host: Host, sites: tuple[Site, ...], operations: list[Operation], layers: Sequence[Any]
-) -> tuple[list[Operation], list[Any]] | None:
-    """Operations that check nothing, with their owners, if all in the block is plain. They hold under a `Watch`."""
-    quick, owners = [], []
-    for site, operation, layer in zip(sites, operations, layers, strict=True):
-        found = operation if site.kind == ATTENTION else None if site.autocast else host.quick(site, layer)
-        if found is None:
-            return None
-        quick.append(found)
-        owners.append(layer if layer is None else unpatched_parameters(layer))
-    return quick, owners
 
 
 def fits(parameters: dict[str, Any] | None, site: Site, shape: Sequence[int]) -> bool:
@@ -96,15 +89,17 @@ def checked_linear(site: Site, parameters: dict[str, Any], input: Tensor, shape:
     return result
 
 
-def quick_linear(parameters: dict[str, Any], input: Tensor, _: Any) -> Tensor:
-    return _linear(input, parameters["weight"], parameters["bias"]).contiguous()
+def quick_linear(site: Site) -> Quick | None:
+    """For a class that does what torch's own does."""
+    if functional.linear is not _linear or type(_linear) is not BuiltinFunctionType:
+        return None
 
+    def takes(layer: Any) -> bool:
+        parameters = unpatched_parameters(layer)
+        return "bias" in (parameters or ()) and fits(parameters, site, [layer.out_features])
 
-def quick_for_linear(site: Site, layer: Any) -> Operation | None:
-    """For a layer that does what torch's own does."""
-    parameters = unpatched_parameters(layer)
-    is_plain = functional.linear is _linear and type(_linear) is BuiltinFunctionType and "bias" in (parameters or ())
-    return quick_linear if is_plain and fits(parameters, site, [layer.out_features]) else None
+    weights = f"owners[{site.number}]['weight'], owners[{site.number}]['bias']"
+    return Quick(Inline.of(f"{site.result} = linear({site.input}, {weights}).contiguous()", linear=_linear), takes)
 
 
 def live_layer(site: Site, host: Host) -> Operation:

@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 from torch.nn import functional
 
+_view = torch._C._dynamo.guards._reinterpret_tensor
 _scripts = {}  # by the id of a block
 
 
@@ -15,24 +16,36 @@ def _ours(name):
     return next(module for other, module in sys.modules.copy().items() if other.endswith(f"shape_cache.{name}"))
 
 
-def _attention(q, k, v, heads, skip_reshape):
-    if not skip_reshape:
-        q, k, v = (x.view(x.shape[0], x.shape[1], heads, -1).transpose(1, 2) for x in (q, k, v))
-    result = functional.scaled_dot_product_attention(q, k, v).transpose(1, 2)
-    return result.reshape(result.shape[0], result.shape[1], -1)
+def _attention(site, input):
+    """Its heads are split and joined by views that need no dispatch."""
+    heads = int(re.search(r"\((?:3|'heads'),'value',(\d+)\)", site.target)[1])
+    batch, tokens, features = site.sizes
+    width, qkv = f"{features} // {heads}", [f"{input}[{index}]" for index in range(3)]
+    if "skip_reshape" not in site.target:
+        for index, (sizes, (outer, middle, _)) in enumerate(site.layouts):
+            layout = f"({batch}, {heads}, {sizes[1]}, {width}), ({outer}, {width}, {middle}, 1)"
+            qkv[index] = f"reinterpret_tensor({qkv[index]}, {layout}, 0)"
+    result = f"F.scaled_dot_product_attention({', '.join(qkv)})"
+    return f"joined({result}, {site.shape}, (({tokens}) * {features}, {features}, 1))"
+
+
+def _joined(result, sizes, strides):
+    is_by_token = result.stride(2) == strides[1]
+    return _view(result, sizes, strides, 0) if is_by_token else result.transpose(1, 2).flatten(2)
 
 
 def _script(lane, owners, found, args, kwargs):
     """The block's program with its torch calls written in, on the weights and sizes of this call."""
     _, inputs, _, given = found
-    scope = {**lane.program._call.__globals__, "F": functional, "attention": _attention, "leave": lane.shortcut.leave}
+    scope = {**lane.program._call.__globals__, "F": functional, "joined": _joined, "leave": lane.shortcut.leave}
+    scope["reinterpret_tensor"] = _view
 
     def written(match):
-        number, input = int(match[1]), match[2]
+        number = int(match[1])
         site, layer = lane.program.sites[number], owners[number]
+        input = site.input
         if site.kind == "attention":
-            heads = re.search(r"\((?:3|'heads'),'value',(\d+)\)", site.target)[1]
-            return f"attention(*{input}, {heads}, {'skip_reshape' in site.target})"
+            return _attention(site, input)
         scope[f"w{number}"], scope[f"b{number}"] = layer.weight, layer.bias
         if site.kind == "weights":
             return f"(w{number}, b{number})"
@@ -53,11 +66,8 @@ def _script(lane, owners, found, args, kwargs):
         scope[name := f"constant{len(scope)}"] = value
         return name
 
-    source = _ours("compiler.source").rewritten(lane.program._source)[0]
-    call = re.search(r"^( *)def call\(.*?\n((?:\1 .*\n)+)", source + "\n", re.MULTILINE)[2]
-    call = re.sub(
-        r"operations\[(\d+)\]\((?:owners\[\d+\]|visit), (.*), \([^\n]*?\)\)$", written, call, flags=re.MULTILINE
-    )
+    call = lane.program._call_source.partition("\n")[2]
+    call = re.sub(r"operations\[(\d+)\]\(.*", written, call)
     call = re.sub(r"^( *)(assert_\w+\(|raise RuntimeError).*$", r"\1pass", call, flags=re.MULTILINE)
     entry = f"leave(call([{', '.join(map(place, inputs))}]), ({', '.join(map(place, given))},))"
     text = f"def call(args):\n{call}\ndef forward(*args, **kwargs):\n    return {entry}\n"

@@ -8,6 +8,7 @@ it needs of the sizes), `inductor` (code generation), `program` (the result, liv
 from .binding import Binding
 from .frame import REJECTED, Frame
 from .inductor import Tuning
+from .inlining import Inline
 from .opaque import Operation, Site
 from .program import LateFailure, Program
 from .trace import Built, Trace
@@ -18,6 +19,7 @@ __all__ = [
     "Binding",
     "Built",
     "Frame",
+    "Inline",
     "LateFailure",
     "Operation",
     "Program",

@@ -6,7 +6,7 @@ They exist only for tracing and code generation. `source` turns each into a call
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,18 @@ UNBIASED = "unbiased"  # a convolution that gives its result and its bias apart
 Operation = Callable[[Any, Any, tuple[int, ...]], Any]
 
 
+class Layout(NamedTuple):
+    """As source."""
+
+    sizes: tuple[str, ...]
+    strides: tuple[str, ...]
+
+
+def written(items: Iterable[str]) -> str:
+    """The source of a tuple."""
+    return f"({''.join(f'{item}, ' for item in items)})"
+
+
 class Site(NamedTuple):
     """One place at which a program calls out."""
 
@@ -33,6 +45,16 @@ class Site(NamedTuple):
     autocast: torch.dtype | None = None
     device: torch.device | None = None  # these two are for weights
     tensors: int = 1
+    # The rest is source, in the program's own variables.
+    number: int = 0
+    result: str = ""
+    input: str = ""
+    sizes: tuple[str, ...] = ()  # of the result
+    layouts: tuple[Layout | None, ...] = ()  # of attention's tensors, where the program says them
+
+    @property
+    def shape(self) -> str:
+        return written(self.sizes)
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:

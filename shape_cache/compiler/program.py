@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
 import safetensors.torch
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..store import Blobs
+from .inlining import Inline, inlined
 from .kernels import BuiltKernels, StoredKernels
 from .loading import load
 from .opaque import ALIGNMENT, Operation
@@ -28,11 +31,12 @@ class LateFailure(Exception):
 class Program:
     def __init__(self, source: str, constants: dict[str, Tensor], kernels: BuiltKernels | StoredKernels) -> None:
         self._source, self._constants, self._kernels = source, constants, kernels
-        direct, self.sites = rewritten(source)
+        direct, self._call_source, self.sites = rewritten(source)
         module = load("shape_cache_program", direct, {"async_compile": kernels, "LateFailure": LateFailure})
         vars(module).update(constants)
         self._call: Callable[..., Sequence[Any]] = module.call
         self._needs_alignment = "async_compile.triton(" in source
+        self._variants: dict[tuple[Inline | None, ...], Program] = {}
 
     @classmethod
     def built(cls, source: str, constants: dict[str, Tensor]) -> Program:
@@ -60,6 +64,16 @@ class Program:
             "constants.json": json.dumps(layouts).encode(),
             **self._kernels.blobs(),
         }
+
+    def inlined(self, inlines: tuple[Inline | None, ...]) -> Program:
+        """The same, with these in the place of its operations. Only a lane may call it."""
+        if inlines not in self._variants:
+            usual: Any = self._call
+            call = inlined(self._call_source, usual.__globals__, self.sites, inlines)
+            variant = copy.copy(self)
+            variant._call = MethodType(call, usual.__self__) if isinstance(usual, MethodType) else call
+            self._variants[inlines] = variant
+        return self._variants[inlines]
 
     def __call__(
         self, inputs: list[Any], operations: Sequence[Operation], owners: Sequence[Any], visit: Any

@@ -11,28 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from .versions import ORDERS_SYMBOLIC_STRIDES
 
-_reinterpret = vars(torch._C._dynamo.guards)["_reinterpret_tensor"]
+strided_view = vars(torch._C._dynamo.guards)["_reinterpret_tensor"]  # `as_strided`, with no dispatch
 gelu_ = vars(torch._C._nn)["gelu_"]  # in place, which `functional` does not offer
-
-
-def split_heads(tensor: Tensor, batch: int, heads: int, width: int) -> Tensor:
-    """As [batch, heads, tokens, width]. From [batch, tokens, features] that takes one step and no dispatch."""
-    shape = tensor.shape
-    if len(shape) != 3 or shape[0] != batch or shape[2] != heads * width:  # as SD3's values, whose heads are apart
-        return tensor.reshape(batch, -1, heads, width).transpose(1, 2)
-    outer, middle, inner = tensor.stride()
-    view: Tensor = _reinterpret(tensor, (batch, heads, shape[1], width), (outer, width * inner, middle, inner), 0)
-    return view
-
-
-def joined_heads(tensor: Tensor) -> Tensor:
-    """The reverse. Attention's kernels mostly write token by token, and only otherwise is this a copy."""
-    batch, heads, tokens, width = tensor.shape
-    features = heads * width
-    if tensor.stride() != (tokens * features, width, features, 1):
-        return tensor.transpose(1, 2).flatten(2)
-    view: Tensor = _reinterpret(tensor, (batch, tokens, features), (tokens * features, features, 1), 0)
-    return view
 
 
 class KeepSizesSymbolic(TorchFunctionMode):

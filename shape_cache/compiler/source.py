@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from .opaque import ATTENTION, WEIGHTS, Site
+from .opaque import ATTENTION, UNBIASED, WEIGHTS, Layout, Site
 
 _OPAQUE = "torch.ops.shape_cache."
 _FALLIBLE = ("torch.ops.", "aten.", "extern_kernels.", "operations[")  # all calls but those of generated kernels
 
 
-def rewritten(source: str) -> tuple[str, tuple[Site, ...]]:
-    """The module finds its `async_compile` and `LateFailure` as given."""
+def rewritten(source: str) -> tuple[str, str, tuple[Site, ...]]:
+    """The module, which finds its `async_compile` and `LateFailure` as given, and its `call` alone."""
     tree = ast.parse(source)
     body = [statement for statement in tree.body if _assigned(statement) != "async_compile"]
     if len(body) != len(tree.body) - 1:
@@ -27,53 +27,74 @@ def rewritten(source: str) -> tuple[str, tuple[Site, ...]]:
     (call,) = (item for item in (*body, *classes) if isinstance(item, ast.FunctionDef) and item.name == "call")
     call.args.args += map(ast.arg, ("operations", "owners", "visit"))
     sites: list[Site] = []
-    _call_directly(call, sites)
+    _call_directly(call, sites, {})
     _free_early(call)
     _mark_late_failures(call)
     # Unused imports would start up most of Inductor, which a restore does not need.
     used = {name for statement in body for name in _names(statement)}
     kept = (statement for statement in body if not _imports_only_others(statement, used))
-    return "\n".join(ast.unparse(ast.fix_missing_locations(statement)) for statement in kept), tuple(sites)
+    module = "\n".join(ast.unparse(ast.fix_missing_locations(statement)) for statement in kept)
+    return module, ast.unparse(call), tuple(sites)
 
 
-def _call_directly(block: Any, sites: list[Site]) -> None:
+def _call_directly(block: Any, sites: list[Site], layouts: dict[str | None, Layout | None]) -> None:
     statements: list[ast.stmt] = []
     for statement in block.body:
-        value = getattr(statement, "value", None)
+        value, name = getattr(statement, "value", None), _assigned(statement)
         function = ast.unparse(value.func) if isinstance(value, ast.Call) else ""
         if isinstance(statement, ast.With):
-            _call_directly(statement, sites)
+            _call_directly(statement, sites, layouts)
         elif function.startswith(_OPAQUE):
             assert isinstance(value, ast.Call)
-            site, input, shape = _site(function, value)
-            owner = f"owners[{len(sites)}]"
+            site = _site(function, value, layouts)._replace(number=len(sites), result=str(name))
+            owner = f"owners[{site.number}]"
             if site.kind == ATTENTION:  # in a list of its own, so that they can be freed during the call
-                statements += ast.parse(f"given = {input}").body
-                owner, input = "visit", "given"
-            statements += ast.parse(
-                f"{_assigned(statement)} = operations[{len(sites)}]({owner}, {input}, {shape})"
-            ).body
+                statements += ast.parse(f"given = {site.input}").body
+                owner, site = "visit", site._replace(input="given")
+            statements += ast.parse(f"{name} = operations[{site.number}]({owner}, {site.input}, {site.shape})").body
+            layouts[name] = None if site.kind in (WEIGHTS, UNBIASED) else _contiguous(site.sizes)
             sites.append(site)
             continue
         elif function.startswith("assert_") and _OPAQUE in ast.unparse(statement):
             continue  # each operation checks its own result
+        elif name:
+            layouts[name] = _layout(value, layouts)
         statements.append(statement)
     block.body = statements
 
 
-def _site(function: str, call: ast.Call) -> tuple[Site, str, str]:
-    """With the source of its input and of its result's shape."""
+def _site(function: str, call: ast.Call, layouts: dict[str | None, Layout | None]) -> Site:
     arguments: list[Any] = [*call.args, *(keyword.value for keyword in call.keywords)]
     if function.startswith(_OPAQUE + WEIGHTS):
         target, count, shape, dtype, device = arguments
         place = torch.device(**{keyword.arg: ast.literal_eval(keyword.value) for keyword in device.keywords})
-        site, input = Site(WEIGHTS, target.value, getattr(torch, dtype.attr), None, place, count.value), "None"
+        site = Site(WEIGHTS, target.value, getattr(torch, dtype.attr), None, place, count.value, input="None")
     else:
         tensors, kind, target, shape, dtype, autocast = arguments
         cast = getattr(torch, autocast.attr) if isinstance(autocast, ast.Attribute) else None
-        site = Site(kind.value, target.value, getattr(torch, dtype.attr), cast)
-        input = ast.unparse(tensors if site.kind == ATTENTION else tensors.elts[0])
-    return site, input, ast.unparse(ast.Tuple(shape.elts))
+        site = Site(kind.value, target.value, getattr(torch, dtype.attr), cast, input=ast.unparse(tensors.elts[0]))
+        if site.kind == ATTENTION:
+            known = tuple(_layout(tensor, layouts) for tensor in tensors.elts)
+            site = site._replace(input=ast.unparse(tensors), layouts=known)
+    return site._replace(sizes=_items(shape))
+
+
+def _layout(value: Any, layouts: dict[str | None, Layout | None]) -> Layout | None:
+    if isinstance(value, ast.Name):
+        return layouts.get(value.id)
+    function = ast.unparse(value.func) if isinstance(value, ast.Call) else ""
+    if function.startswith("empty_strided"):
+        return Layout(*map(_items, value.args[:2]))
+    return Layout(*map(_items, value.args[1:3])) if function == "reinterpret_tensor" else None
+
+
+def _contiguous(sizes: tuple[str, ...]) -> Layout:
+    inner = (sizes[index + 1 :] for index in range(len(sizes)))
+    return Layout(sizes, tuple(" * ".join(f"({size})" for size in later[::-1]) or "1" for later in inner))
+
+
+def _items(sequence: Any) -> tuple[str, ...]:
+    return tuple(map(ast.unparse, sequence.elts))
 
 
 def _free_early(call: ast.FunctionDef) -> None:

@@ -16,7 +16,7 @@ from ..errors import Miss
 from ..host import Host
 from ..patches import on_modules, refuse
 from ..run import Run
-from ..serving import quick_for_linear
+from ..serving import Quick, quick_linear
 from . import direct, gguf_layers
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -50,8 +50,8 @@ class DiffusersHost(Host):
     def code_of_calls(self) -> list[stock.Place]:
         return [(nn.functional, "linear")]
 
-    def quick(self, site: Site, layer: nn.Module) -> Operation | None:
-        return quick_for_linear(site, layer) if direct.is_stock_linear(layer) else None
+    def quick(self, site: Site, layer: nn.Module) -> Quick | None:
+        return quick_linear(site) if direct.is_stock_linear(layer) else None
 
     def keywords(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """A model that has taken the LoRA's scale out of the attention's arguments passes on an empty dict."""

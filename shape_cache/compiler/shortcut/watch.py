@@ -20,11 +20,32 @@ _version: Callable[[dict[Any, Any]], int] = _guards.dict_version
 _code = operator.attrgetter("__code__")
 
 
+class WeightGuards:
+    """Blocks with like weights share one guard, which then stays in the processor's cache."""
+
+    def __init__(self) -> None:
+        self._known: list[tuple[int, Any]] = []
+
+    def of(self, weights: list[Any]) -> Any:
+        for count, guard in self._known:
+            if count == len(weights) and guard.check(*weights):
+                return guard
+        sizes, strides = [list(weight.shape) for weight in weights], [list(weight.stride()) for weight in weights]
+        guard = _guards.TensorGuards(*weights, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+        self._known.append((len(weights), guard))
+        return guard
+
+
 class Watch:
     """It holds the modules, but no weight that they have let go of."""
 
     def __init__(
-        self, root: nn.Module, parts: Sequence[nn.Module], layers: Sequence[nn.Module], paged: set[int]
+        self,
+        root: nn.Module,
+        parts: Sequence[nn.Module],
+        layers: Sequence[nn.Module],
+        paged: set[int],
+        guards: WeightGuards,
     ) -> None:
         """The weights of `layers` are watched too. Of the parts whose ids are in `paged`, only the class is."""
         steady = [part for part in parts if id(part) not in paged]
@@ -42,9 +63,7 @@ class Watch:
         self._modules, self._types = parts, list(map(type, parts))
         places = {id(weight): (layer._parameters, name) for layer in layers for name, weight in _weights(layer)}
         self._owners, self._keys = [table for table, _ in places.values()], [name for _, name in places.values()]
-        weights: list[Any] = list(map(operator.getitem, self._owners, self._keys))
-        sizes, strides = [list(weight.shape) for weight in weights], [list(weight.stride()) for weight in weights]
-        self._guards = _guards.TensorGuards(*weights, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+        self._guards = guards.of(list(map(operator.getitem, self._owners, self._keys)))
 
     def holds(self) -> bool:
         return (

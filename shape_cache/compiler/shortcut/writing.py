@@ -16,7 +16,7 @@ from ..binding import Binding
 from ..identity import Unnameable
 from ..loading import load
 from ..modules import GLOBAL_HOOKS, is_class_method
-from ..opaque import ATTENTION, Site
+from ..opaque import ATTENTION, Site, written
 from .arguments import Arguments
 from .checks import Checks
 from .code import CALL, CODE, PARTS, Code, attribute
@@ -58,12 +58,12 @@ def write_shortcut(call: Call, binding: Binding, sites: Sequence[Site]) -> Short
         code.require(f"{code.constant(state)}({arguments.options}) == {code.constant(state(call.options))}")
     checks = Checks(code, call, binding, arguments)
     layers = _check_parts(code, call, {site.target for site in sites})
-    owners = _tuple("None" if site.kind == ATTENTION else layers[site.target] for site in sites)
+    owners = written("None" if site.kind == ATTENTION else layers[site.target] for site in sites)
     inputs = f"[{', '.join(map(checks.expression, binding.data['inputs']))}]"
     about = {place: [line for line, its in code.lines.items() if its == place] for place in (CODE, PARTS, CALL)}
     each = ["if not has_same_code(): return None", *about[CALL]]
-    each.append(f"return {_tuple(arguments.key)}, {inputs}, {arguments.options}, {_tuple(arguments.given.values())}")
-    kept = _tuple(sorted({"modules", *code.kept_variables(" ".join(each))}))
+    each.append(f"return {written(arguments.key)}, {inputs}, {arguments.options}, {written(arguments.given.values())}")
+    kept = written(sorted({"modules", *code.kept_variables(" ".join(each))}))
     lines = [
         *_function("check_code()", [*about[CODE], "return True"]),
         *_function("inspect(modules)", [*about[PARTS], f"return {kept}, {owners}"]),
@@ -117,7 +117,7 @@ def _leaving(code: Code, binding: Binding, given: list[str]) -> list[str]:
     def result(form: Any) -> str:
         kind, content = form
         if kind in ("tuple", "list"):
-            return _tuple(map(result, content)) if kind == "tuple" else f"[{', '.join(map(result, content))}]"
+            return written(map(result, content)) if kind == "tuple" else f"[{', '.join(map(result, content))}]"
         if kind == "output" and content not in overwrites.returned:
             return f"outputs[{int(content)}]"
         if kind == "none":
@@ -132,7 +132,3 @@ def _store(argument: Tensor, value: Tensor) -> None:
         argument.copy_(value)
     elif not argument.is_inference():
         torch.autograd.graph.increment_version(argument)
-
-
-def _tuple(items: Any) -> str:
-    return f"({''.join(f'{item}, ' for item in items)})"

@@ -1,6 +1,7 @@
 """Counts work at Inductor and at the compiler, with no help from Shape Cache."""
 
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -12,15 +13,16 @@ def _asks_ptxas_version(command):
     return Path(command[0]).stem == "ptxas" and list(command[1:]) == ["--version"]
 
 
-def _audit(event, arguments):
-    if event == "subprocess.Popen":
-        command = arguments[1].split() if isinstance(arguments[1], str) else arguments[1]
-        # Triton asks ptxas for its version in order to look a kernel up, so in a restore too.
-        if _COMPILER.fullmatch(Path(command[0]).name) and not _asks_ptxas_version(command):
-            _launches.append(command[0])
+def _counting(process, args, *others, **options):
+    """Not an audit hook, which Python would call for each `id()` too, and so slow down all that is measured."""
+    command = args.split() if isinstance(args, str) else [args] if isinstance(args, Path) else args
+    # Triton asks ptxas for its version in order to look a kernel up, so in a restore too.
+    if _COMPILER.fullmatch(Path(command[0]).name) and not _asks_ptxas_version(command):
+        _launches.append(command[0])
+    _start(process, args, *others, **options)
 
 
-sys.addaudithook(_audit)
+_start, subprocess.Popen.__init__ = subprocess.Popen.__init__, _counting
 
 
 def counts():

@@ -1,0 +1,93 @@
+"""ComfyUI's PyTorch attention with no mask and no override, which is all but a change of shape around one call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from comfy import ops
+from comfy.ldm.modules import attention
+from torch import Tensor
+
+from ..shape_cache import stock
+from ..shape_cache.compiler import Inline, Site
+from ..shape_cache.compiler.opaque import ALIGNMENT, Layout, written
+from ..shape_cache.compiler.rewrites import strided_view
+from ..shape_cache.serving import promised
+from .attention import OVERRIDE, POSITIONAL, read
+
+_UNREAD = {"attn_precision", "transformer_options", "low_precision_attention"}
+_PLAIN = "attn_mask=None, dropout_p=0.0, is_causal=False"
+
+
+def code_of_calls() -> list[stock.Place]:
+    names = ("optimized_attention", "attention_pytorch", "_reshape_qkv_to_heads")
+    return [(attention, name) for name in names if hasattr(attention, name)]
+
+
+def inline(site: Site, options: dict[str, Any]) -> Inline | None:
+    name, arguments = read(site.target)
+    given = {POSITIONAL[key] if isinstance(key, int) else key: (kind, value) for key, kind, value in arguments}
+    tensors = [given.pop(key, None) for key in ("q", "k", "v")]
+    heads, has_heads, keeps_heads = (given.pop(key, (None, None))[1] for key in ("heads", *POSITIONAL[-2:]))
+    is_plain = given.pop("mask", ("value", None)) == ("value", None) and given.keys() <= _UNREAD
+    if OVERRIDE in options or not is_plain or tensors != [("tensor", index) for index in range(3)]:
+        return None
+    if not _is_stock_pytorch(getattr(attention, name)):
+        return None
+    batch, result, qkv = site.sizes[0], site.result, [f"{site.input}[{index}]" for index in range(3)]
+    if not has_heads:
+        width = site.sizes[3] if keeps_heads else f"({site.sizes[2]}) // {heads}"
+        qkv = [_split(tensor, layout, batch, heads, width) for tensor, layout in zip(qkv, site.layouts, strict=True)]
+    function = f"(comfy_ops.scaled_dot_product_attention if {batch} <= comfy_attention.SDP_BATCH_LIMIT else in_parts)"
+    return Inline.of(
+        f"{result}, place = {function}({', '.join(qkv)}, {_PLAIN}), {site.input}[0].device",
+        f"{site.input}.clear()",
+        f"{result} = {'promised' if keeps_heads else 'joined'}({result}, sites[{site.number}], {site.shape}, place)",
+        comfy_ops=ops,
+        comfy_attention=attention,
+        in_parts=_in_parts,
+        joined=_joined,
+        promised=promised,
+        strided_view=strided_view,
+    )
+
+
+def _split(tensor: str, layout: Layout | None, batch: str, heads: int, width: str) -> str:
+    """As [batch, heads, tokens, width]. From [batch, tokens, features] that takes one step."""
+    general = f"{tensor}.reshape({batch}, -1, {heads}, {width}).transpose(1, 2)"
+    if layout is None or len(layout.sizes) != 3 or layout.sizes[0] != batch:  # as SD3's values, whose heads are apart
+        return general
+    (_, tokens, features), (outer, middle, inner) = layout
+    sizes, strides = (batch, str(heads), tokens, width), (outer, f"({width}) * ({inner})", middle, inner)
+    view = f"strided_view({tensor}, {written(sizes)}, {written(strides)}, 0)"
+    return f"({view} if {features} == {heads} * ({width}) else {general})"
+
+
+def _joined(result: Tensor, site: Site, shape: tuple[int, ...], device: torch.device) -> Any:
+    """Attention's kernels mostly write token by token, and only otherwise is this a copy."""
+    batch, heads, tokens, width = result.shape
+    features = heads * width
+    if (
+        result.stride() == (tokens * features, width, features, 1)
+        and (batch, tokens, features) == shape
+        and result.dtype is site.dtype
+        and result.device == device
+        and not result.data_ptr() % ALIGNMENT
+    ):
+        return strided_view(result, shape, (tokens * features, features, 1), 0)
+    return promised(result.transpose(1, 2).flatten(2), site, shape, device)
+
+
+def _in_parts(q: Tensor, k: Tensor, v: Tensor, **_: Any) -> Any:
+    return attention.attention_pytorch(q, k, v, q.shape[1], skip_reshape=True, skip_output_reshape=True)
+
+
+def _is_stock_pytorch(function: Any) -> bool:
+    inner = getattr(function, "__wrapped__", None)
+    helper = getattr(attention, "_reshape_qkv_to_heads", inner)
+    return (
+        all(getattr(item, "__globals__", None) is vars(attention) for item in (function, inner, helper))
+        and getattr(inner, "__name__", None) == "attention_pytorch"
+        and getattr(function, "container_function", None) is None
+    )
