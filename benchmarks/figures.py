@@ -83,17 +83,20 @@ def median_and_spread(values):
 
 
 def against_eager(contenders, rounds, inverse=False):
-    """Each contender is a function that gives a figure. By name, that over eager's in the same round."""
-    values = {name: [] for name in contenders}
+    """Eager's figure, and by name each contender's over it.
+
+    A contender is a function that runs a job, and gives its steps' figures and those of the eager step just before
+    each. A shared machine's speed changes within seconds, so only such neighbours can be compared.
+    """
+    ratios, eager = {name: [] for name in contenders}, []
     for round in range(rounds):
         for name, measure in in_turn(contenders.items(), round):
-            values[name].append(measure())
-    eager, cells = values.pop("Eager"), {}
-    for name, own in values.items():
-        ratios = [(other / one if inverse else one / other) for one, other in zip(own, eager, strict=True)]
-        middle, spread = median_and_spread(ratios)
-        cells[name] = f"{middle:.2f} ± {spread:.2f}" if rounds > 1 else f"{middle:.3f}"
-    return statistics.median(eager), cells
+            own, beside = measure()
+            pairs = zip(own, beside, strict=True)
+            ratios[name].append(statistics.median(other / one if inverse else one / other for one, other in pairs))
+            eager += beside
+    form = "{:.2f} ± {:.2f}" if rounds > 1 else "{:.3f}"
+    return statistics.median(eager), {name: form.format(*median_and_spread(own)) for name, own in ratios.items()}
 
 
 def print_table(title, rows):

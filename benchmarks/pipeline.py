@@ -5,7 +5,7 @@ The part `speed` is for a GPU, with `--full-size`.
 
 import argparse
 import copy
-import statistics
+import itertools
 import sys
 import tempfile
 import time
@@ -29,7 +29,7 @@ WIDE = {"num_layers": 1, "num_single_layers": 2, "num_attention_heads": 8, "join
 
 
 class Subject:
-    """A pipeline on the transformer's weights, whose steps are timed."""
+    """A pipeline on the transformer's weights, whose steps are timed, each after an eager one."""
 
     def __init__(self, transformer, side, tokens, steps, clock):
         shared = {id(weight): weight for weight in transformer.parameters()}
@@ -43,9 +43,14 @@ class Subject:
         shapes["pooled_prompt_embeds"] = 1, config.pooled_projection_dim
         self.inputs = {name: torch.randn(shape, generator=generator).to(**place) for name, shape in shapes.items()}
         self.inputs |= {"height": side, "width": side, "num_inference_steps": steps, "output_type": "latent"}
-        self.marks, self.clock = [], clock
-        self.pipe.transformer.register_forward_pre_hook(lambda *_: self.mark())
+        self.marks, self.clock, self.eager = [], clock, transformer
+        self.pipe.transformer.register_forward_pre_hook(self.step_eagerly, with_kwargs=True)
         self.pipe.transformer.register_forward_hook(lambda *_: self.mark())
+
+    def step_eagerly(self, _, args, kwargs):
+        self.mark()
+        self.eager(*args, **kwargs)
+        self.mark()
 
     def mark(self):
         if self.clock is time.perf_counter and self.pipe.transformer.device.type == "cuda":
@@ -55,7 +60,8 @@ class Subject:
     def __call__(self):
         self.marks.clear()
         self.result = self.pipe(**self.inputs).images
-        return statistics.median(end - start for start, end in zip(self.marks[::2], self.marks[1::2], strict=True))
+        spans = [end - start for start, end in itertools.pairwise(self.marks)]
+        return spans[1::3], spans[::3]
 
 
 def compare(store, transformer, rounds, *job):
@@ -63,8 +69,8 @@ def compare(store, transformer, rounds, *job):
     handle = shape_cache.compile(ours.pipe, store)
     torch._dynamo.reset()
     peer.pipe.transformer.compile_repeated_blocks()
-    contenders = {"Eager": eager, "Shape Cache": ours, "compile_repeated_blocks": peer}
-    for subject in contenders.values():
+    contenders = {"Shape Cache": ours, "compile_repeated_blocks": peer}
+    for subject in (eager, ours, peer):
         subject()
     for _ in range(12):  # until its buckets are built, and have been timed
         handle.wait()

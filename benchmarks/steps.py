@@ -6,7 +6,6 @@ The part `speed` is for a GPU, with `--full-size`.
 import argparse
 import functools
 import math
-import statistics
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,7 +67,7 @@ def speed_cases(options):
 
 # The table's title, its cases, the figure, eager's unit with its scale, and the rounds.
 PARTS = {
-    "host": ("Host time against eager", host_cases, "host", ("ms", 1e3), 11),
+    "host": ("Host time against eager", host_cases, "host", ("ms", 1e3), 7),
     "memory": ("Peak memory against eager", memory_cases, "bytes", ("MB", 1e-6), 1),
     "gguf": ("Speed on GGUF against eager", gguf_cases, "seconds", ("ms", 1e3), 7),
     "speed": ("Speed against eager", speed_cases, "seconds", ("ms", 1e3), 3),
@@ -77,17 +76,18 @@ PARTS = {
 
 def compare(server, case, figure, names, rounds):
     def nodes(*chain):
-        return workflow(case.loader, *case.chain, *chain, ("Measured", {"memory": figure == "bytes"}), **case.job)
+        return workflow(case.loader, *case.chain, *chain, **case.job)
 
-    def measure(*chain):
-        job = server.submit(nodes(*chain))
+    def measure(node):
+        job = server.submit(nodes(node, ("Measured", {"memory": figure == "bytes", "beside_eager": True})))
         if job.error:
             raise RuntimeError(job.error.get("exception_message", "cancelled"))
         if job.runs and not job.compiled:
             print(f"    {job.reasons}")
-        return statistics.median(server.request("/probe/measured")[figure])
+        measured = server.request("/probe/measured")
+        return measured[figure], measured[f"eager {figure}"]
 
-    contenders = {"Eager": measure}
+    contenders = {}
     for name in (name for name in names if name == OURS or case.has_peers):
         node = CONTENDERS[name]
         if not server.request(f"/object_info/{node[0]}"):
@@ -109,7 +109,7 @@ def compare(server, case, figure, names, rounds):
     if case.has_floor and OURS in contenders:
         server.submit(nodes(compile_node(), ("WriteFlatScripts", {})))
         contenders[FLOOR] = functools.partial(measure, ("RunFlatScripts", {}))
-    return against_eager(contenders, rounds, inverse=figure == "seconds")
+    return against_eager(contenders, rounds, inverse=figure == "seconds") if contenders else (math.nan, {})
 
 
 def main():

@@ -9,6 +9,7 @@ from torch import nn
 
 from ..shape_cache.compiler.modules import mapped_copy
 from ..shape_cache.fitting import compiled_if_need_be
+from ..shape_cache.lanes import Watched, keeping_watches
 from ..shape_cache.settings import Settings
 from . import workloads
 from .interception import intercepted
@@ -17,6 +18,7 @@ from .origin import Origin
 from .state import jobs, models
 
 _KEY = "shape_cache"
+_WATCHED = "shape_cache_watched"  # on the patcher that samples, which holds all of its patches. No clone gets it
 _TORCH_COMPILE_KEY = "torch.compile"  # of the wrapper that TorchCompileModel and KJNodes' compile nodes add
 _APPLY_MODEL = ("x", "t", "c_concat", "c_crossattn", "control", "transformer_options")
 
@@ -31,10 +33,8 @@ def compiled_clone(patcher: Any, origin: Origin, settings: Settings) -> Any:
         with jobs.working(node) as run:
             if _drop_torch_compile(executor.class_obj.model_options):
                 run.note("Another compile node is in the chain. It was skipped, and can be removed.")
-            try:
+            with keeping_watches(run, vars(executor.class_obj.model_patcher).setdefault(_WATCHED, Watched())):
                 return executor(*args, **kwargs)
-            finally:
-                run.lanes.clear()  # they hold the blocks, which ComfyUI may want to free before the job ends
 
     def apply_model(executor: Any, *args: Any, **kwargs: Any) -> Any:
         # From the executor, not the patcher: a multi-GPU clone has these wrappers and modules of its own.

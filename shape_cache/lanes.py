@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from .call import Call
 from .compiler import REJECTED, Binding, Inline, Operation, Program, Site
 from .compiler.modules import child_table, unpatched_parameters
 from .compiler.opaque import ATTENTION
-from .compiler.shortcut import Shortcut, TorchState, Watch, WeightGuards, write_shortcut
+from .compiler.shortcut import Shared, Shortcut, TorchState, Watch, write_shortcut
 from .failures import failed
 from .host import Host
 from .region import Bucket, Region
@@ -54,7 +55,7 @@ class Lane:
     attention: tuple[Inline | None, ...]  # by site
     quick: list[Quick | None] | None  # by site, if every layer has one
     state: Any = field(default_factory=TorchState)
-    guards: WeightGuards = field(default_factory=WeightGuards)
+    shared: Shared = field(default_factory=Shared)
     sizes: set[Hashable] = field(default_factory=set)  # those that the bucket has served in this run
     blocks: dict[nn.Module, Prepared] = field(default_factory=dict)
     refused: set[nn.Module] = field(default_factory=set)  # those that have failed in it
@@ -83,18 +84,39 @@ class Lane:
             if self.quick is not None and all(quick.takes(layer) for quick, layer in pairs if quick):
                 prepared.program = self._quick_program
                 prepared.owners = [layer if layer is None else unpatched_parameters(layer) for layer in layers]
-                prepared.watch = Watch(block, inside, called, set(), self.guards)
+                prepared.watch = Watch(block, inside, called, set(), self.shared)
             else:
                 paged = {id(layer) for layer in called if not self.host.state_of(layer)}
-                prepared.watch = Watch(block, inside, [], paged, self.guards)
+                prepared.watch = Watch(block, inside, [], paged, self.shared)
         return prepared
+
+
+class Watched(dict[Shortcut, dict[nn.Module, Prepared]]):
+    """What one sampling pass leaves for the next. It holds the blocks, so it belongs on what holds them anyway."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Watched, ()
+
+
+@contextlib.contextmanager
+def keeping_watches(run: Run, watched: Watched) -> Iterator[None]:
+    """Setting all watches up takes about as long as an eager step's Python, which a job of a few steps would feel."""
+    run.watched = watched
+    try:
+        yield
+    finally:
+        run.watched = Watched()
+        watched.clear()
+        watched.update({lane.shortcut: lane.blocks for lanes in run.lanes.values() for lane in lanes})
+        run.lanes.clear()  # the host may want to free the blocks before the job ends
 
 
 def watch_ahead(lanes: list[Lane], block: nn.Module) -> None:
     """Before a call is timed. Setting a watch up can take longer than the call, and is done once in a job."""
     for lane in lanes:
         prepared = lane.blocks.get(block) or lane.prepare(block, None)
-        if prepared and not prepared.watch:
+        if prepared and not (prepared.watch and prepared.watch.holds()):
+            prepared.number = max(prepared.number, 1)
             lane.prepare(block, prepared)
 
 
@@ -146,6 +168,9 @@ def open_lane(
     )
     lane = Lane(host, region, bucket, bucket.program, shortcut, overwrites, operations, attention, _quick(sites, call))
     lane.sizes.add(_sizes(shortcut, call))
+    lane.blocks = run.watched.pop(shortcut, {})
+    for prepared in lane.blocks.values():
+        prepared.number = 0 if prepared.watch else 1
     lanes.insert(0, lane)
     return lane
 

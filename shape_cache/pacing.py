@@ -17,8 +17,9 @@ from torch import Tensor
 
 from .stopwatch import Stopwatch
 
-PAIRS, PAIRS_IF_SLOWER = 5, 9
-_SLOWER_PAIRS, _SLOWER_BY = 7, 1.02  # a busy machine must not switch a bucket off by chance
+# The lead in pairs that settles it for each side. Timing goes on until there is one, so that chance does not decide.
+PAIRS, PAIRS_IF_SLOWER, MOST_PAIRS = 5, 9, 25
+_SLOWER_BY = 1.02
 _SLOWER_SECONDS = 7 * 24 * 3600  # after which such a bucket is timed again
 _KEPT_CASES = 32
 
@@ -63,13 +64,12 @@ class Pace:
         if self.verdict or min(len(compiled), len(eager)) < self.wanted:
             return
         medians = statistics.median(compiled), statistics.median(eager)
-        looks_slower = medians[0] > _SLOWER_BY * medians[1]
-        if looks_slower and self.wanted == PAIRS:
-            self.wanted = PAIRS_IF_SLOWER
+        lead = sum(1 if one <= _SLOWER_BY * other else -1 for one, other in zip(compiled, eager, strict=False))
+        missing = min(PAIRS - lead, PAIRS_IF_SLOWER + lead, MOST_PAIRS - self.wanted)
+        if missing > 0:
+            self.wanted += missing
             return
-        is_slower = (
-            looks_slower and sum(one > other for one, other in zip(compiled, eager, strict=False)) >= _SLOWER_PAIRS
-        )
+        is_slower = lead < 0 and medians[0] > _SLOWER_BY * medians[1]
         self.verdicts[self.name] = Verdict(*medians, self.elements, is_slower, time.time())
 
 

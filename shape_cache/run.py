@@ -17,10 +17,11 @@ from .call import Call
 from .digest import digest
 from .discovery import RegionPlan
 from .errors import Frozen, Miss, MissError, NotWarm, OverLimit, Queued, summary
-from .lanes import Lane
+from .lanes import Lane, Watched
 from .meter import Meter
 from .misses import MissRecord
 from .model import ModelCache
+from .pacing import Pace
 from .record import Activity, RunRecord
 from .region import Bucket, Region
 from .settings import ANY_SIZE, Policy, Settings
@@ -52,6 +53,8 @@ class Run:
         self._must_compile = False
         model.last_settings, model.used_at = settings, self.record.started_at
         self.lanes: dict[str, list[Lane]] = {}  # by the region's id
+        self.watched = Watched()  # by an earlier pass, until a lane takes them
+        self.named_paces: set[Pace] = set()
         self.not_unpacked: set[Hashable] = set()  # the kinds of weight that are left to the host
         self.failed_buckets: dict[Bucket, str] = {}
         self.unverified_buckets: set[Bucket] = set()  # not compared again in this run

@@ -28,12 +28,13 @@ def note_served(run: Run, region: Region, bucket: Bucket, call: Call) -> None:
         return
     place = place_of(region.key["region"], call.args, call.given_kwargs)
     known = step.case.paces.get(place)
-    if known is None or bucket.header.favourite:
+    if known not in run.named_paces or bucket.header.favourite:  # an earlier job may have had fewer buckets
         elements = max(tensor.numel() for tensor in call.tensors.values()) or 1
         layers = sorted({_kind(layer) for layer in call.twin.layers.values()})
         name = digest([bucket.header.id, step.half, elements.bit_length(), layers, bool(run.not_unpacked)])
         if known is None or known.name != name:
             step.case.paces[place] = run.model.paces.pace(name, elements)
+        run.named_paces.add(step.case.paces[place])
         run.meter.paced[step.case.paces[place]] += known is None
 
 
@@ -78,6 +79,7 @@ def paced(
 
 
 def _kind(layer: Any) -> str:
-    """Quantised and offloaded weights share a bucket with the others, but not its speed."""
+    """Each quantisation, offloaded weights and unmerged LoRAs share a bucket with the others, but not its speed."""
     weight = getattr(layer, "weight", None)
-    return " ".join([type(layer).__qualname__, *(str(getattr(weight, name, "")) for name in ("dtype", "is_cpu"))])
+    facts = [getattr(weight, name, None) for name in ("dtype", "is_cpu", "tensor_type", "quant_type")]
+    return str([type(layer).__qualname__, *facts, bool(getattr(weight, "patches", None))])

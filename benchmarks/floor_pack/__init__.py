@@ -1,6 +1,5 @@
 """Nodes that run a model's buckets from a flat script with no check: the least host time that those calls can take."""
 
-import contextlib
 import re
 import sys
 from unittest import mock
@@ -9,7 +8,7 @@ import torch
 from torch.nn import functional
 
 _view = torch._C._dynamo.guards._reinterpret_tensor
-_scripts = {}  # by the id of a block
+_scripts = {}  # by block
 
 
 def _ours(name):
@@ -81,43 +80,48 @@ class _Node:
     def INPUT_TYPES(cls):
         return {"required": {"model": ("MODEL",)}}
 
-    def run(self, model):
-        def sample(executor, guider, *args, **kwargs):
-            with self.sampling(guider.model_patcher.model):
-                return executor(guider, *args, **kwargs)
-
-        model = model.clone()
-        model.add_wrapper("sampler_sample", sample)
-        return (model,)
-
 
 class WriteFlatScripts(_Node):
     """After a Compile node."""
 
-    def sampling(self, model):
+    def run(self, model):
         take_lane = _ours("dispatch").take_lane
 
         def writing(run, lanes, block, forward, args, kwargs):
             for lane in lanes:
-                inspected = id(block) not in _scripts and lane.shortcut.inspect(block._modules)
+                inspected = block not in _scripts and lane.shortcut.inspect(block._modules)
                 if inspected and (found := lane.shortcut.enter(block, forward, args, kwargs, inspected[0])):
-                    _scripts[id(block)] = _script(lane, inspected[1], found, args, kwargs)
+                    _scripts[block] = _script(lane, inspected[1], found, args, kwargs)
             return take_lane(run, lanes, block, forward, args, kwargs)
 
-        _scripts.clear()
-        return mock.patch.object(_ours("dispatch"), "take_lane", writing)
+        def sample(executor, *args, **kwargs):
+            _scripts.clear()
+            with mock.patch.object(_ours("dispatch"), "take_lane", writing):
+                return executor(*args, **kwargs)
+
+        return _wrapped(model, "sampler_sample", sample)
 
 
 class RunFlatScripts(_Node):
     """In the place of the Compile node, in the same workflow."""
 
-    @contextlib.contextmanager
-    def sampling(self, model):
-        with contextlib.ExitStack() as stack:
-            for block in model.modules():
-                if id(block) in _scripts:
-                    stack.enter_context(mock.patch.dict(vars(block), forward=_scripts[id(block)]))
-            yield
+    def run(self, model):
+        def apply_model(executor, *args, **kwargs):
+            for block, script in _scripts.items():
+                block.__dict__["forward"] = script
+            try:
+                return executor(*args, **kwargs)
+            finally:
+                for block in _scripts:
+                    del block.__dict__["forward"]
+
+        return _wrapped(model, "apply_model", apply_model)
+
+
+def _wrapped(model, kind, wrapper):
+    model = model.clone()
+    model.add_wrapper(kind, wrapper)
+    return (model,)
 
 
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in (WriteFlatScripts, RunFlatScripts)}

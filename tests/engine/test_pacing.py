@@ -1,6 +1,5 @@
 """A bucket is timed against eager inside real jobs. The clock here is the tests' own, so nothing depends on speed."""
 
-import itertools
 import logging
 import time
 import types
@@ -15,7 +14,7 @@ from shape_cache import dispatch, lanes, pacing, stopwatch
 from shape_cache.handle import Handle
 from shape_cache.host import Host
 from shape_cache.job import Part
-from shape_cache.pacing import PAIRS, PAIRS_IF_SLOWER
+from shape_cache.pacing import MOST_PAIRS, PAIRS, PAIRS_IF_SLOWER
 from shape_cache.settings import Settings
 from shape_cache.store import open_store
 
@@ -78,11 +77,31 @@ def test_a_region_that_is_slower_compiled_runs_eagerly_for_a_week_unless_the_job
     assert calls(job(Compiled(warm_store))) == (24 - PAIRS, PAIRS, 0)
 
 
-def test_a_busy_machine_does_not_switch_a_bucket_off(warm_store, costs):
-    costs.compiled = itertools.cycle([3.0, 3.0, 1.0]).__next__
+@pytest.mark.parametrize(
+    ("compiled", "pairs", "stays"),
+    [
+        ([3.0] * 7 + [1.0] * 99, 19, True),  # busy at first
+        ([1.0] * 3 + [2.5] * 99, 15, False),  # lucky at first
+        ([2.5, 2.5, 1.9] * 40, MOST_PAIRS, False),
+        ([1.5, 2.5] * 50, MOST_PAIRS, True),
+    ],
+)
+def test_on_a_busy_machine_timing_goes_on_until_chance_does_not_decide(warm_store, costs, compiled, pairs, stays):
+    costs.compiled = iter([1.0, 1.0, *compiled]).__next__  # the first step is not timed
     toy = Compiled(warm_store, verify=False)
-    assert job(toy)["timed_calls"] == PAIRS_IF_SLOWER
-    assert calls(job(toy)) == (24, 0, 0)
+    assert job(toy, steps=30)["timed_calls"] == pairs
+    assert calls(job(toy)) == ((24, 0, 0) if stays else (0, 0, 24))
+
+
+def test_a_size_is_timed_again_when_its_kind_of_weight_has_changed(warm_store, costs):
+    toy = Compiled(warm_store, verify=False)
+    assert job(toy)["timed_calls"] == PAIRS
+    with toy.handle.run():
+        (run,) = toy.handle._job.get().runs.values()
+        run.not_unpacked.add("Q4_K")
+        for _ in range(12):
+            toy()
+    assert (run.record.timed_calls, job(toy)["timed_calls"]) == (PAIRS, 0)
 
 
 def test_what_is_set_up_once_in_a_job_is_not_timed(warm_store, costs, monkeypatch):

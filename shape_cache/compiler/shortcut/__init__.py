@@ -5,7 +5,7 @@ way looked at. So it decides nothing: whatever it turns away goes the long way. 
 so serves every block of the region, in every load of the model.
 """
 
-from .watch import Watch, WeightGuards
+from .watch import Shared, Watch
 from .writing import Shortcut, TorchState, write_shortcut
 
-__all__ = ["Shortcut", "TorchState", "Watch", "WeightGuards", "write_shortcut"]
+__all__ = ["Shared", "Shortcut", "TorchState", "Watch", "write_shortcut"]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import gc
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
@@ -20,13 +20,22 @@ _version: Callable[[dict[Any, Any]], int] = _guards.dict_version
 _code = operator.attrgetter("__code__")
 
 
-class WeightGuards:
-    """Blocks with like weights share one guard, which then stays in the processor's cache."""
+class Shared:
+    """What the watches of like blocks have in common. That is quicker to set up, and stays in the processor's cache."""
 
     def __init__(self) -> None:
         self._known: list[tuple[int, Any]] = []
+        self._classes: dict[Hashable, list[Any]] = {}
 
-    def of(self, weights: list[Any]) -> Any:
+    def of_classes(self, classes: Iterable[type]) -> list[Any]:
+        """A layer's flags and lists may be its class's."""
+        tables = {id(table): table for cls in dict.fromkeys(classes) for table in _tables(cls)}
+        key = *tables, *map(_version, tables.values())
+        if key not in self._classes:
+            self._classes[key] = [*tables.values(), *_containers(tables.values())]
+        return self._classes[key]
+
+    def guard(self, weights: list[Any]) -> Any:
         for count, guard in self._known:
             if count == len(weights) and guard.check(*weights):
                 return guard
@@ -45,16 +54,14 @@ class Watch:
         parts: Sequence[nn.Module],
         layers: Sequence[nn.Module],
         paged: set[int],
-        guards: WeightGuards,
+        shared: Shared,
     ) -> None:
         """The weights of `layers` are watched too. Of the parts whose ids are in `paged`, only the class is."""
         steady = [part for part in parts if id(part) not in paged]
-        # A layer's flags and lists may be its class's.
-        classes = {id(table): table for layer in layers for table in _tables(type(layer))}
-        tables: list[Any] = [root._modules, *classes.values()]
+        tables: list[Any] = [root._modules, *shared.of_classes(map(type, layers))]
         for part in steady:
             tables += [vars(part), part._forward_hooks, part._forward_pre_hooks, part._modules, part._parameters]
-        watched = {id(item): item for item in (*tables, *_containers([*map(vars, steady), *classes.values()]))}.values()
+        watched = {id(item): item for item in (*tables, *_containers(map(vars, steady)))}.values()
         self._empty = [item for item in watched if not item]  # most are, and that is the quickest to ask
         self._tables = [item for item in watched if item and type(item) is not list]
         self._versions = list(map(_version, self._tables))
@@ -63,7 +70,7 @@ class Watch:
         self._modules, self._types = parts, list(map(type, parts))
         places = {id(weight): (layer._parameters, name) for layer in layers for name, weight in _weights(layer)}
         self._owners, self._keys = [table for table, _ in places.values()], [name for _, name in places.values()]
-        self._guards = guards.of(list(map(operator.getitem, self._owners, self._keys)))
+        self._guards = shared.guard(list(map(operator.getitem, self._owners, self._keys)))
 
     def holds(self) -> bool:
         return (
@@ -118,7 +125,7 @@ def _weights(layer: nn.Module) -> Iterable[tuple[str, Any]]:
     return ((name, weight) for name, weight in layer._parameters.items() if weight is not None)
 
 
-def _containers(tables: list[dict[str, Any]]) -> Iterable[Any]:
+def _containers(tables: Iterable[dict[str, Any]]) -> Iterable[Any]:
     return (
         value for table in tables for name, value in table.items() if type(value) in (list, dict) and name[0] != "_"
     )

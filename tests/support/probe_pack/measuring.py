@@ -21,34 +21,46 @@ def peak_bytes(work):
     return int(torch.tensor([event.nbytes() for event in sorted(changes, key=lambda e: e.start_ns())]).cumsum(0).max())
 
 
+def _figures(work, is_gpu, memory):
+    if not memory:
+        host, clock = time.thread_time(), time.perf_counter()
+        work()
+        host = time.thread_time() - host
+        if is_gpu:
+            torch.cuda.synchronize()
+        return {"host": host, "seconds": time.perf_counter() - clock}
+    if not is_gpu:
+        return {"bytes": peak_bytes(work)}
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    work()
+    return {"bytes": torch.cuda.max_memory_allocated() - before}
+
+
 class Measured(Node):
-    """For each step: the sampling thread's CPU time and the time on the clock, or else the peak memory."""
+    """For each step: the sampling thread's CPU time and the time on the clock, or else the peak memory.
 
-    def run(self, model, memory=False):
+    With `beside_eager` each step is first taken past all wrappers, and so past any compile node.
+    """
+
+    def run(self, model, memory=False, beside_eager=False):
         def step(apply_model, call):
-            results, is_gpu = [], call["input"].is_cuda
+            def measure(prefix, function):
+                results = []
 
-            def work():
-                results.append(apply_model(call["input"], call["timestep"], **call["c"]))
+                def work():
+                    results.append(function(call["input"], call["timestep"], **call["c"]))
 
-            if not memory:
-                host, clock = time.thread_time(), time.perf_counter()
-                work()
-                measured["host"].append(time.thread_time() - host)
-                if is_gpu:
-                    torch.cuda.synchronize()
-                measured["seconds"].append(time.perf_counter() - clock)
-            elif is_gpu:
-                torch.cuda.reset_peak_memory_stats()
-                before = torch.cuda.memory_allocated()
-                work()
-                measured["bytes"].append(torch.cuda.max_memory_allocated() - before)
-            else:
-                measured["bytes"].append(peak_bytes(work))
-            return results[0]
+                for name, value in _figures(work, call["input"].is_cuda, memory).items():
+                    measured.setdefault(prefix + name, []).append(value)
+                return results[0]
+
+            if beside_eager:
+                measure("eager ", apply_model.__self__._apply_model)
+            return measure("", apply_model)
 
         def afresh(_):
-            measured.update(host=[], seconds=[], bytes=[])
+            measured.clear()
             return contextlib.nullcontext()
 
         model = around_sampling(model, afresh)
