@@ -71,7 +71,7 @@ def quick(site: Site, layer: nn.Module) -> Quick | None:
 
     arguments = f"owners[{site.number}], {site.input}, sites[{site.number}], {site.shape}, {settings}"
     inline = Inline.of(f"{site.result} = convolved({arguments})", convolved=_convolved)
-    return Quick(inline, takes) if _is_stock(layer) else None
+    return Quick(inline, takes, ("bias",) * (site.kind == UNBIASED)) if _is_stock(layer) else None
 
 
 def _convolved(parameters: dict[str, Any], input: Tensor, site: Site, shape: tuple[int, ...], settings: Any) -> Any:

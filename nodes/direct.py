@@ -39,7 +39,9 @@ def quick(site: Site, layer: Any) -> Quick | None:
     if found is None:
         return None
     takes = found.takes
-    return Quick(found.inline, lambda layer: not (weights.is_cast(layer) or weights.is_patched(layer)) and takes(layer))
+    return found._replace(
+        takes=lambda layer: not (weights.is_cast(layer) or weights.is_patched(layer)) and takes(layer)
+    )
 
 
 def operation_for(site: Site, layer: nn.Module, live: Operation, run: Run) -> Operation:

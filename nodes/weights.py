@@ -101,10 +101,11 @@ def quick(site: Site) -> Quick:
             return False
         return parameters["weight"].ndim == len(shape) and site.tensors == 1 + (parameters.get("bias") is not None)
 
-    found = [f"owners[{site.number}][{name!r}]" for name in ("weight", "bias")[: site.tensors]]
+    names = ("weight", "bias")[: site.tensors]
+    found = [f"owners[{site.number}][{name!r}]" for name in names]
     if site.device != torch.device("cpu"):  # whose kernels read from any address
         found = [f"aligned({weight})" for weight in found]
-    return Quick(Inline.of(f"{site.result} = {written(found)}", aligned=aligned), takes)
+    return Quick(Inline.of(f"{site.result} = {written(found)}", aligned=aligned), takes, names)
 
 
 def is_lent(layer: Any, device: torch.device | None) -> bool:

@@ -52,6 +52,8 @@ class Job:
         self._lock = threading.Lock()
 
     def run_of(self, cache: ModelCache, label: str | None) -> Run:
+        if run := self.runs.get(cache):
+            return run
         with self._lock:
             if cache not in self.runs:
                 self.runs[cache] = Run(cache, self.settings, builder, warming=self._warming, label=label)

@@ -61,6 +61,11 @@ class Lane:
     refused: set[nn.Module] = field(default_factory=set)  # those that have failed in it
 
     @functools.cached_property
+    def needs_visit(self) -> bool:
+        pairs = zip(self.program.sites, self.attention, strict=True)
+        return any(site.kind == ATTENTION and not inline for site, inline in pairs)
+
+    @functools.cached_property
     def _careful_program(self) -> Program:
         return self.program.inlined(self.attention)
 
@@ -84,10 +89,12 @@ class Lane:
             if self.quick is not None and all(quick.takes(layer) for quick, layer in pairs if quick):
                 prepared.program = self._quick_program
                 prepared.owners = [layer if layer is None else unpatched_parameters(layer) for layer in layers]
-                prepared.watch = Watch(block, inside, called, set(), self.shared)
+                tables = zip(self.quick, prepared.owners, strict=True)
+                read = [(table, name) for quick, table in tables if quick for name in quick.read]
+                prepared.watch = Watch(block, inside, called, read, set(), self.shared)
             else:
                 paged = {id(layer) for layer in called if not self.host.state_of(layer)}
-                prepared.watch = Watch(block, inside, [], paged, self.shared)
+                prepared.watch = Watch(block, inside, [], [], paged, self.shared)
         return prepared
 
 
@@ -134,8 +141,9 @@ def take_lane(
         if not (prepared and found and found[0] in lane.sizes):
             continue
         _, inputs, options, given = found
+        visit = Visit(block, options, args, kwargs) if lane.needs_visit else None
         try:
-            outputs = prepared.program(inputs, lane.operations, prepared.owners, Visit(block, options, args, kwargs))
+            outputs = prepared.program(inputs, lane.operations, prepared.owners, visit)
         except Exception as error:
             lane.refused.add(block)
             lane.blocks.pop(block, None)

@@ -15,7 +15,8 @@ from torch.nn import functional
 
 from .compiler import Inline, Operation, Site
 from .compiler.modules import unpatched_parameters
-from .compiler.opaque import ALIGNMENT, ATTENTION, WEIGHTS, watching_writes
+from .compiler.opaque import ALIGNMENT, ATTENTION, WEIGHTS, Layout, watching_writes, written
+from .compiler.rewrites import assert_layout
 
 if TYPE_CHECKING:
     from .call import Call
@@ -41,6 +42,7 @@ class Quick(NamedTuple):
 
     inline: Inline
     takes: Callable[[Any], Any]  # whether it is right for this layer as it is now, and so while a `Watch` holds
+    read: tuple[str, ...] = ()  # the parameters that the program's own kernels read
 
 
 def owners_for(sites: tuple[Site, ...], call: Call) -> list[Any]:
@@ -99,7 +101,10 @@ def quick_linear(site: Site) -> Quick | None:
         return "bias" in (parameters or ()) and fits(parameters, site, [layer.out_features])
 
     weights = f"owners[{site.number}]['weight'], owners[{site.number}]['bias']"
-    return Quick(Inline.of(f"{site.result} = linear({site.input}, {weights}).contiguous()", linear=_linear), takes)
+    strides = written(Layout.contiguous(site.sizes).strides)
+    # A weight's `data` can be set unseen. Torch then refuses another dtype or device itself.
+    lines = f"{site.result} = linear({site.input}, {weights})", f"has_layout({site.result}, {site.shape}, {strides})"
+    return Quick(Inline.of(*lines, linear=_linear, has_layout=assert_layout), takes)
 
 
 def live_layer(site: Site, host: Host) -> Operation:

@@ -30,6 +30,11 @@ class Layout(NamedTuple):
     sizes: tuple[str, ...]
     strides: tuple[str, ...]
 
+    @classmethod
+    def contiguous(cls, sizes: tuple[str, ...]) -> Layout:
+        inner = (sizes[index + 1 :] for index in range(len(sizes)))
+        return cls(sizes, tuple(" * ".join(f"({size})" for size in later[::-1]) or "1" for later in inner))
+
 
 def written(items: Iterable[str]) -> str:
     """The source of a tuple."""

@@ -52,7 +52,7 @@ def _call_directly(block: Any, sites: list[Site], layouts: dict[str | None, Layo
                 statements += ast.parse(f"given = {site.input}").body
                 owner, site = "visit", site._replace(input="given")
             statements += ast.parse(f"{name} = operations[{site.number}]({owner}, {site.input}, {site.shape})").body
-            layouts[name] = None if site.kind in (WEIGHTS, UNBIASED) else _contiguous(site.sizes)
+            layouts[name] = None if site.kind in (WEIGHTS, UNBIASED) else Layout.contiguous(site.sizes)
             sites.append(site)
             continue
         elif function.startswith("assert_") and _OPAQUE in ast.unparse(statement):
@@ -86,11 +86,6 @@ def _layout(value: Any, layouts: dict[str | None, Layout | None]) -> Layout | No
     if function.startswith("empty_strided"):
         return Layout(*map(_items, value.args[:2]))
     return Layout(*map(_items, value.args[1:3])) if function == "reinterpret_tensor" else None
-
-
-def _contiguous(sizes: tuple[str, ...]) -> Layout:
-    inner = (sizes[index + 1 :] for index in range(len(sizes)))
-    return Layout(sizes, tuple(" * ".join(f"({size})" for size in later[::-1]) or "1" for later in inner))
 
 
 def _items(sequence: Any) -> tuple[str, ...]:

@@ -30,7 +30,8 @@ def _five_bits(high: Tensor, low: Tensor) -> Tensor:
 
 def _six_bits(octets: Tensor) -> tuple[Tensor, Tensor]:
     """Each [n, 2, 2, 2, 1]. The first four have a byte each; the others a nibble, and the first ones' spare bits."""
-    first, second, nibbles = octets.int().unflatten(1, (3, 1, 2, 2, 1)).unbind(1)
+    # As int16, which a CPU takes one by one: loading a vector of four bytes costs more.
+    first, second, nibbles = octets.short().unflatten(1, (3, 1, 2, 2, 1)).unbind(1)
     is_late = torch.arange(2, device=octets.device).view(2, 1, 1, 1) == 1
     scales = torch.where(is_late, nibbles & 15 | first >> 6 << 4, first & 63)
     return scales, torch.where(is_late, nibbles >> 4 | second >> 6 << 4, second & 63)

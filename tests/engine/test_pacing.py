@@ -82,7 +82,7 @@ def test_a_region_that_is_slower_compiled_runs_eagerly_for_a_week_unless_the_job
     [
         ([3.0] * 7 + [1.0] * 99, 19, True),  # busy at first
         ([1.0] * 3 + [2.5] * 99, 15, False),  # lucky at first
-        ([2.5, 2.5, 1.9] * 40, MOST_PAIRS, False),
+        ([2.5, 2.5, 1.9, 2.5, 1.9] * 20, MOST_PAIRS, False),
         ([1.5, 2.5] * 50, MOST_PAIRS, True),
     ],
 )

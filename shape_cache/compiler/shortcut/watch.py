@@ -1,6 +1,7 @@
 """Tells in a few calls that nothing in a block, or in the code that it reads, has been set, added or removed.
 
 It rests on the version that Python, or from 3.12 on Dynamo, keeps of a dictionary, and raises with each change.
+So the sum of several versions stays only while they all do.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from torch import nn
 TABLES = ("__dict__", "_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks")
 _guards: Any = torch._C._dynamo.guards
 _version: Callable[[dict[Any, Any]], int] = _guards.dict_version
-_code = operator.attrgetter("__code__")
+_code, _item = operator.attrgetter("__code__"), operator.getitem
 
 
 class Shared:
@@ -26,6 +27,11 @@ class Shared:
     def __init__(self) -> None:
         self._known: list[tuple[int, Any]] = []
         self._classes: dict[Hashable, list[Any]] = {}
+        self._lists: dict[Hashable, list[Any]] = {}
+
+    def list_of(self, items: Iterable[Hashable]) -> list[Any]:
+        key = tuple(items)
+        return self._lists.setdefault(key, list(key))
 
     def of_classes(self, classes: Iterable[type]) -> list[Any]:
         """A layer's flags and lists may be its class's."""
@@ -48,37 +54,46 @@ class Shared:
 class Watch:
     """It holds the modules, but no weight that they have let go of."""
 
+    __slots__ = (
+        *("_empty", "_guard", "_keys", "_lengths", "_lists", "_modules", "_owners", "_tables", "_types", "_versions"),
+    )
+
     def __init__(
         self,
         root: nn.Module,
         parts: Sequence[nn.Module],
         layers: Sequence[nn.Module],
+        places: Iterable[tuple[dict[str, Any], str]],
         paged: set[int],
         shared: Shared,
     ) -> None:
-        """The weights of `layers` are watched too. Of the parts whose ids are in `paged`, only the class is."""
-        steady = [part for part in parts if id(part) not in paged]
+        """The classes of `layers` are watched too, and the tensors at `places`.
+
+        Of the parts whose ids are in `paged`, only the class is.
+        """
+        steady, leaves = [part for part in parts if id(part) not in paged], set(map(id, layers))
         tables: list[Any] = [root._modules, *shared.of_classes(map(type, layers))]
         for part in steady:
-            tables += [vars(part), part._forward_hooks, part._forward_pre_hooks, part._modules, part._parameters]
+            tables += [vars(part), part._forward_hooks, part._forward_pre_hooks, part._parameters]
+            tables += [] if id(part) in leaves else [part._modules]
         watched = {id(item): item for item in (*tables, *_containers(map(vars, steady)))}.values()
         self._empty = [item for item in watched if not item]  # most are, and that is the quickest to ask
         self._tables = [item for item in watched if item and type(item) is not list]
-        self._versions = list(map(_version, self._tables))
+        self._versions = sum(map(_version, self._tables))
         self._lists = [item for item in watched if item and type(item) is list]
         self._lengths = list(map(len, self._lists))
-        self._modules, self._types = parts, list(map(type, parts))
-        places = {id(weight): (layer._parameters, name) for layer in layers for name, weight in _weights(layer)}
-        self._owners, self._keys = [table for table, _ in places.values()], [name for _, name in places.values()]
-        self._guards = shared.guard(list(map(operator.getitem, self._owners, self._keys)))
+        self._modules, self._types = parts, shared.list_of(map(type, parts))
+        distinct = {id(table[name]): (table, name) for table, name in places}.values()
+        self._owners, self._keys = [table for table, _ in distinct], shared.list_of(name for _, name in distinct)
+        self._guard = shared.guard([table[name] for table, name in distinct]).check
 
     def holds(self) -> bool:
         return (
             not any(self._empty)
-            and list(map(_version, self._tables)) == self._versions
-            and list(map(type, self._modules)) == self._types
-            and list(map(len, self._lists)) == self._lengths
-            and self._guards.check(*map(operator.getitem, self._owners, self._keys))  # `data` can be set unseen
+            and sum(map(_version, self._tables)) == self._versions
+            and [*map(type, self._modules)] == self._types
+            and (not self._lists or [*map(len, self._lists)] == self._lengths)
+            and self._guard(*map(_item, self._owners, self._keys))  # `data` can be set unseen
         )
 
 
@@ -91,11 +106,11 @@ class CodeWatch:
         owners, self._check = list(owners), check
         self._functions = [owner for owner in owners if type(owner) is FunctionType]
         self._tables = list({id(table): table for owner in owners for table in _tables(owner)}.values())
-        self._versions: list[int] | None = None
+        self._versions: int | None = None
         self._codes: list[Any] = []
 
     def __call__(self) -> bool:
-        versions, codes = list(map(_version, self._tables)), list(map(_code, self._functions))
+        versions, codes = sum(map(_version, self._tables)), [*map(_code, self._functions)]
         if versions != self._versions or codes != self._codes:
             if not self._check():
                 return False
@@ -119,10 +134,6 @@ def _tables(owner: Any) -> list[dict[str, Any]]:
     if type(owner) is MappingProxyType:
         return gc.get_referents(owner)
     return [vars(owner)] if isinstance(owner, ModuleType) else [owner] if type(owner) is dict else []
-
-
-def _weights(layer: nn.Module) -> Iterable[tuple[str, Any]]:
-    return ((name, weight) for name, weight in layer._parameters.items() if weight is not None)
 
 
 def _containers(tables: Iterable[dict[str, Any]]) -> Iterable[Any]:
