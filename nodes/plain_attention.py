@@ -17,7 +17,6 @@ from ..shape_cache.serving import promised
 from .attention import OVERRIDE, POSITIONAL, read
 
 _UNREAD = {"attn_precision", "transformer_options", "low_precision_attention"}
-_PLAIN = "attn_mask=None, dropout_p=0.0, is_causal=False"
 
 
 def code_of_calls() -> list[stock.Place]:
@@ -41,7 +40,7 @@ def inline(site: Site, options: dict[str, Any]) -> Inline | None:
         qkv = [_split(tensor, layout, batch, heads, width) for tensor, layout in zip(qkv, site.layouts, strict=True)]
     function = f"(comfy_ops.scaled_dot_product_attention if {batch} <= comfy_attention.SDP_BATCH_LIMIT else in_parts)"
     return Inline.of(
-        f"{result}, place = {function}({', '.join(qkv)}, {_PLAIN}), {site.input}[0].device",
+        f"{result}, place = {function}({', '.join(qkv)}), {site.input}[0].device",
         f"{site.input}.clear()",
         f"{result} = {'promised' if keeps_heads else 'joined'}({result}, sites[{site.number}], {site.shape}, place)",
         comfy_ops=ops,
@@ -79,7 +78,7 @@ def _joined(result: Tensor, site: Site, shape: tuple[int, ...], device: torch.de
     return promised(result.transpose(1, 2).flatten(2), site, shape, device)
 
 
-def _in_parts(q: Tensor, k: Tensor, v: Tensor, **_: Any) -> Any:
+def _in_parts(q: Tensor, k: Tensor, v: Tensor) -> Any:
     return attention.attention_pytorch(q, k, v, q.shape[1], skip_reshape=True, skip_output_reshape=True)
 
 

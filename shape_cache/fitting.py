@@ -6,6 +6,7 @@ import gc
 from collections.abc import Callable
 from typing import Any
 
+from .headroom import with_headroom
 from .meter import ModelCall
 from .run import Run
 
@@ -27,7 +28,7 @@ def compiled_if_need_be(
     """
     spare_args, spare_kwargs = [*map(spare, args)], {name: spare(value) for name, value in kwargs.items()}
     try:
-        return model(*args, **kwargs)
+        return with_headroom(model, args, kwargs)
     except Exception as error:
         if not (step.was_eager_by_choice and run.model.host.is_out_of_memory(error)):
             raise

@@ -17,6 +17,7 @@ from .caches import Caches
 from .discovery import RegionPlan
 from .dispatch import dispatch
 from .fitting import compiled_if_need_be, may_run_eagerly
+from .headroom import with_headroom
 from .host import Host
 from .interception import Interceptor
 from .layout import is_too_broadcast
@@ -80,7 +81,7 @@ def attach(part: Part, cache: ModelCache, joining: Joining) -> list[Interceptor]
             run = job.run_of(cache, label)
             with run.meter.model_call(device, cache.host.workload(args, kwargs), setup, half) as step:
                 if part.kind == "vae" or not may_run_eagerly(run, step):
-                    return forward(*args, **kwargs)
+                    return with_headroom(forward, args, kwargs)
                 return compiled_if_need_be(run, step, forward, args, kwargs, _spare)
 
     def call_block(plan: RegionPlan, *call: Any) -> Any:

@@ -15,8 +15,7 @@ from torch.nn import functional
 
 from .compiler import Inline, Operation, Site
 from .compiler.modules import unpatched_parameters
-from .compiler.opaque import ALIGNMENT, ATTENTION, WEIGHTS, Layout, watching_writes, written
-from .compiler.rewrites import assert_layout
+from .compiler.opaque import ALIGNMENT, ATTENTION, WEIGHTS, product, watching_writes
 
 if TYPE_CHECKING:
     from .call import Call
@@ -101,10 +100,16 @@ def quick_linear(site: Site) -> Quick | None:
         return "bias" in (parameters or ()) and fits(parameters, site, [layer.out_features])
 
     weights = f"owners[{site.number}]['weight'], owners[{site.number}]['bias']"
-    strides = written(Layout.contiguous(site.sizes).strides)
-    # A weight's `data` can be set unseen. Torch then refuses another dtype or device itself.
-    lines = f"{site.result} = linear({site.input}, {weights})", f"has_layout({site.result}, {site.shape}, {strides})"
-    return Quick(Inline.of(*lines, linear=_linear, has_layout=assert_layout), takes)
+    lines = (
+        f"{site.result} = linear({site.input}, {weights})",
+        # A weight's `data` can be set unseen. Torch then refuses another dtype or device itself.
+        f"if {site.result}.numel() != {product(site.sizes)}: refuse({site.result}, sites[{site.number}])",
+    )
+    return Quick(Inline.of(*lines, linear=_linear, refuse=_refuse), takes)
+
+
+def _refuse(result: Tensor, site: Site) -> None:
+    raise TypeError(f"{site.target} returned {list(result.shape)}, where the graph expects {site.sizes[-1]} features")
 
 
 def live_layer(site: Site, host: Host) -> Operation:

@@ -33,7 +33,11 @@ class Layout(NamedTuple):
     @classmethod
     def contiguous(cls, sizes: tuple[str, ...]) -> Layout:
         inner = (sizes[index + 1 :] for index in range(len(sizes)))
-        return cls(sizes, tuple(" * ".join(f"({size})" for size in later[::-1]) or "1" for later in inner))
+        return cls(sizes, tuple(map(product, inner)))
+
+
+def product(sizes: Sequence[str]) -> str:
+    return " * ".join(f"({size})" for size in sizes[::-1]) or "1"
 
 
 def written(items: Iterable[str]) -> str:

@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 from .versions import ORDERS_SYMBOLIC_STRIDES
 
 strided_view = vars(torch._C._dynamo.guards)["_reinterpret_tensor"]  # `as_strided`, with no dispatch
-assert_layout = vars(torch._C._dynamo.guards)["assert_size_stride"]
 gelu_ = vars(torch._C._nn)["gelu_"]  # in place, which `functional` does not offer
 
 
