@@ -21,7 +21,7 @@ class Interceptor:
     """
 
     # A later hook copies all of `__dict__` to its own wrapper.
-    __slots__ = ("__dict__", "__weakref__", "_forward", "_module", "_route", "_was_on_instance")
+    __slots__ = ("__dict__", "__weakref__", "_forward", "_module", "_of_class", "_route", "_was_on_instance")
 
     def __init__(self, module: nn.Module, route: Route) -> None:
         state, name = module.__dict__, "forward"
@@ -29,15 +29,18 @@ class Interceptor:
         if self._was_on_instance:
             unhooked = (place for place in _places(module) if _is_unhooked(module, place[0].get(place[1])))
             state, name = next(unhooked, (state, name))
-        self._module = module
+        self._module, self._of_class = module, type(module).forward
         self._forward = self.__wrapped__ = state[name] if self._was_on_instance else module.forward
         self._route: Route | None = route
         state[name] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module, forward = self._module, self._forward
+        if not self._was_on_instance and type(module).forward is not self._of_class:  # it has been replaced since
+            forward = type(module).forward.__get__(module)
         if torch.compiler.is_dynamo_compiling() or self._route is None:  # inside someone else's torch.compile
-            return self._forward(*args, **kwargs)
-        return self._route(self._module, self._forward, args, kwargs)
+            return forward(*args, **kwargs)
+        return self._route(module, forward, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         """As `functools.wraps` would have it, which takes too long for something that is made at each step."""

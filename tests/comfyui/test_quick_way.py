@@ -1,6 +1,7 @@
 """A warm block takes less Python and no more memory than eager, and still sees all that it skips."""
 
 import pytest
+from support import relative_error
 from support.workflows import compile_node, lora, submit_checked, with_and_without, workflow
 
 pytestmark = pytest.mark.comfyui
@@ -13,7 +14,7 @@ CALLED_LIVE = [
 IN_THE_GRAPH = [
     *("ComfyUI's norm class", "torch's norm class", "a weightless norm's class", "torch's norm function"),
     *("a norm's cast", "a norm's setting", "a part's hook", "the call of a layer", "a hook on all modules"),
-    "a part's class",
+    *("a part's class", "a block's class"),
 ]
 
 
@@ -23,6 +24,23 @@ def test_what_is_replaced_or_hooked_in_the_middle_of_a_step_takes_effect(warm, w
     job = with_and_without(warm, nodes, effect=1e-3)
     assert (job.builds, job.compiled) == (0, what in CALLED_LIVE)
     assert job.run["compiled_calls"] >= 30  # all before it
+
+
+@pytest.mark.parametrize("what", ["a layer's hook", "a weight's data", "a layer", "a norm's setting", "a part's class"])
+def test_what_is_replaced_between_two_passes_takes_effect(warm, what):
+    nodes = workflow("flux", FROZEN, ("ReplacedBeforeTheSecondPass", {"what": what}), hires=1.0, **SMALL)
+    job = submit_checked(warm, nodes)
+    nodes["hires"]["inputs"]["model"] = ["loader", 0]
+    assert relative_error(job.latents["save"], warm.submit(nodes).latents["save"]) > 1e-3
+    assert (job.builds, job.compiled) == (0, what in CALLED_LIVE)
+
+
+def test_a_second_job_sets_no_watch_up_again(warm):
+    calls = []
+    for _ in range(2):
+        assert warm.submit(workflow("wan-finetune", compile_node(), ("Counted", {}), **SMALL)).compiled
+        calls.append(warm.request("/probe/measured")["calls"])
+    assert calls[1] < calls[0] / 2
 
 
 def test_an_int8_layer_keeps_its_activation(warm):

@@ -10,6 +10,7 @@ from support.versions import batch_like_1
 from torch.profiler import profile
 
 from shape_cache import dispatch
+from shape_cache.headroom import with_headroom
 
 
 @pytest.fixture
@@ -83,3 +84,19 @@ def test_neither_an_overwritten_argument_nor_a_slice_is_copied(overwriting_store
             block(x, context)
     operations = collections.Counter(event.name for event in profiled.events() if event.cpu_parent is None)
     assert (operations["aten::addmm"], operations["aten::copy_"], operations["aten::clone"]) == (4, 0, 0)
+
+
+def test_a_models_calls_map_no_memory_at_any_depth_of_the_stack():
+    resource = pytest.importorskip("resource")
+
+    def deeper(depth, function):
+        return deeper(depth - 1, function) if depth else function()
+
+    def page_faults():
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        for _ in range(200):
+            deeper(30, int)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+    faults = [deeper(depth, lambda: with_headroom(page_faults, (), {})) for depth in range(0, 300, 5)]
+    assert sorted(faults)[-3] < 100  # another thread may cause some. With no headroom a fifth of the depths have 200

@@ -1,6 +1,7 @@
-"""Replaces or hooks what a compiled block skips, between two blocks of a job that is well under way."""
+"""Replaces or hooks what a compiled block skips, in a job that is well under way."""
 
 import contextlib
+import itertools
 from unittest import mock
 
 import torch
@@ -56,6 +57,7 @@ def _replacements(model):
         "a layer": lambda: [_set(block, "linear2", model.single_blocks[0].linear2)],
         "the attention function": lambda: [_scaled(ops, "scaled_dot_product_attention")],
         "a part's class": lambda: [_set(block.mlp_act, "__class__", nn.Sigmoid)],
+        "a block's class": lambda: [_scaled(type(block), "forward")],
         "a norm's weight": lambda: [mock.patch.dict(norm._parameters, weight=nn.Parameter(norm.weight * 3))],
         "ComfyUI's norm class": lambda: [_scaled(stock.RMSNorm, "forward")],
         "torch's norm class": lambda: [_scaled(nn.RMSNorm, "forward")],
@@ -91,6 +93,22 @@ class ReplacedInTheLastStep(Node):
         model = around_sampling(model, lambda _: stack)
         model.set_model_patch_replace(replace, "dit", "single_block", 2)
         return (model,)
+
+
+class ReplacedBeforeTheSecondPass(Node):
+    """For Flux."""
+
+    def run(self, model, what=""):
+        passes = itertools.count()
+
+        @contextlib.contextmanager
+        def replaced(patcher):
+            with contextlib.ExitStack() as stack:
+                for replacement in _replacements(patcher.model.diffusion_model)[what]() if next(passes) % 2 else ():
+                    stack.enter_context(replacement)
+                yield
+
+        return (around_sampling(model, replaced),)
 
 
 class FoldedActivations(Node):
