@@ -12,7 +12,8 @@ from typing import NamedTuple
 from figures import GGUF_TYPES, add_device_arguments, against_eager, print_table
 from host import comfyui_or_exit, kjnodes, new_server
 from peers import CONTENDERS, OURS
-from support.workflows import compile_node, packed, small, submit_checked, workflow
+from support import relative_error
+from support.workflows import compile_node, packed, small, workflow
 
 FLOOR = "Floor"
 LORA, OFFLOADED, OVERRIDE = ("RandomLora", {}), ("Offloaded", {"share": 0.5}), ("PlainOverride", {})
@@ -78,10 +79,19 @@ def compare(server, case, figure, names, rounds):
     def nodes(*chain):
         return workflow(case.loader, *case.chain, *chain, **case.job)
 
-    def measure(node):
-        job = server.submit(nodes(node, ("Measured", {"memory": figure == "bytes", "beside_eager": True})))
+    def submit(graph):
+        job = server.submit(graph)
         if job.error:
-            raise RuntimeError(job.error.get("exception_message", "cancelled"))
+            raise RuntimeError(job.error.get("exception_message", "cancelled").strip())
+        return job
+
+    def difference(node):
+        compiled, eager = nodes(node), nodes()
+        eager["sampler"]["inputs"]["seed"] = compiled["sampler"]["inputs"]["seed"]
+        return relative_error(*(submit(graph).latents["save"] for graph in (compiled, eager)))
+
+    def measure(node):
+        job = submit(nodes(node, ("Measured", {"memory": figure == "bytes", "beside_eager": True})))
         if job.runs and not job.compiled:
             print(f"    {job.reasons}")
         measured = server.request("/probe/measured")
@@ -97,11 +107,11 @@ def compare(server, case, figure, names, rounds):
             if name == OURS:  # in the job, which on a GPU takes all cores. The worker builds what is left
                 server.submit(nodes(compile_node()))
                 server.wait_for_builds()
-            error = submit_checked(server, nodes(node), math.inf).difference
+            error = difference(node)
             for _ in range(SETTLING if name == OURS else 0):
-                if (run := server.submit(nodes(node)).run)["speed"] and not run["timed_calls"]:
+                if (run := submit(nodes(node)).run)["speed"] and not run["timed_calls"]:
                     break
-        except AssertionError as failure:
+        except RuntimeError as failure:
             print(f"  {name} failed: {str(failure).splitlines()[-1]}")
             continue
         print(f"  {name} differs from eager by {error:.0e}", flush=True)
