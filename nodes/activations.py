@@ -41,9 +41,9 @@ def keep_with_their_layers(graph: fx.GraphModule) -> None:
 
 
 def quick(site: Site) -> Quick | None:
-    found = quick_linear(site._replace(input=f"activated({site.input}, {site.kind!r})"))
+    found = quick_linear(site._replace(input=f"rowwise_activation({site.input}, {site.kind!r})"))
     return found and found._replace(
-        inline=Inline.of(*found.inline.lines, **dict(found.inline.names), activated=_activated)
+        inline=Inline.of(*found.inline.lines, **dict(found.inline.names), rowwise_activation=_activated)
     )
 
 

@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+from types import BuiltinFunctionType
 from typing import Any
 
-import torch
 from comfy import ops
 from comfy.ldm.modules import attention
 from torch import Tensor
+from torch.nn import functional
 
 from ..shape_cache import stock
 from ..shape_cache.compiler import Inline, Site
-from ..shape_cache.compiler.opaque import ALIGNMENT, Layout, written
+from ..shape_cache.compiler.opaque import Layout, written
 from ..shape_cache.compiler.rewrites import strided_view
 from ..shape_cache.serving import promised
 from .attention import OVERRIDE, POSITIONAL, read
 
 _UNREAD = {"attn_precision", "transformer_options", "low_precision_attention"}
+_SDPA = "scaled_dot_product_attention"
 
 
 def code_of_calls() -> list[stock.Place]:
     names = ("optimized_attention", "attention_pytorch", "_reshape_qkv_to_heads")
-    return [(attention, name) for name in names if hasattr(attention, name)]
+    places = [*((attention, name) for name in names), (ops, _SDPA), (functional, _SDPA)]
+    return [place for place in places if hasattr(*place)]
 
 
 def inline(site: Site, options: dict[str, Any]) -> Inline | None:
@@ -32,21 +35,21 @@ def inline(site: Site, options: dict[str, Any]) -> Inline | None:
     is_plain = given.pop("mask", ("value", None)) == ("value", None) and given.keys() <= _UNREAD
     if OVERRIDE in options or not is_plain or tensors != [("tensor", index) for index in range(3)]:
         return None
-    if not _is_stock_pytorch(getattr(attention, name)):
+    if not (_is_stock_pytorch(getattr(attention, name)) and _is_torchs_kernel()):
         return None
-    batch, result, qkv = site.sizes[0], site.result, [f"{site.input}[{index}]" for index in range(3)]
+    batch, qkv = site.sizes[0], [f"{site.input}[{index}]" for index in range(3)]
     if not has_heads:
         width = site.sizes[3] if keeps_heads else f"({site.sizes[2]}) // {heads}"
         qkv = [_split(tensor, layout, batch, heads, width) for tensor, layout in zip(qkv, site.layouts, strict=True)]
-    function = f"(comfy_ops.scaled_dot_product_attention if {batch} <= comfy_attention.SDP_BATCH_LIMIT else in_parts)"
+    function = f"(comfy_ops.{_SDPA} if {batch} <= comfy_attention.SDP_BATCH_LIMIT else in_parts)"
     return Inline.of(
-        f"{result}, place = {function}({', '.join(qkv)}), {site.input}[0].device",
+        f"attended = {function}({', '.join(qkv)})",
         f"{site.input}.clear()",
-        f"{result} = {'promised' if keeps_heads else 'joined'}({result}, sites[{site.number}], {site.shape}, place)",
+        f"{site.result} = {_as_promised(site, heads, keeps_heads=bool(keeps_heads))}",
+        "del attended",
         comfy_ops=ops,
         comfy_attention=attention,
         in_parts=_in_parts,
-        joined=_joined,
         promised=promised,
         strided_view=strided_view,
     )
@@ -63,23 +66,26 @@ def _split(tensor: str, layout: Layout | None, batch: str, heads: int, width: st
     return f"({view} if {features} == {heads} * ({width}) else {general})"
 
 
-def _joined(result: Tensor, site: Site, shape: tuple[int, ...], device: torch.device) -> Any:
-    """Attention's kernels mostly write token by token, and only otherwise is this a copy."""
-    batch, heads, tokens, width = result.shape
-    features = heads * width
-    if (
-        result.stride() == (tokens * features, width, features, 1)
-        and (batch, tokens, features) == shape
-        and result.dtype is site.dtype
-        and result.device == device
-        and not result.data_ptr() % ALIGNMENT
-    ):
-        return strided_view(result, shape, (tokens * features, features, 1), 0)
-    return promised(result.transpose(1, 2).flatten(2), site, shape, device)
+def _as_promised(site: Site, heads: int, *, keeps_heads: bool) -> str:
+    """Attention's kernels mostly write token by token, and only otherwise is joining the heads a copy."""
+    promise = f"sites[{site.number}], {site.shape}, attended.device"
+    if keeps_heads:
+        return f"promised(attended, {promise})"
+    outer, features, _ = strides = Layout.contiguous(site.sizes).strides
+    is_by_token = f"attended.stride() == {written([outer, f'{features} // {heads}', features, '1'])}"
+    view = f"strided_view(attended, {site.shape}, {written(strides)}, 0)"
+    return f"{view} if {is_by_token} else promised(attended.transpose(1, 2).flatten(2), {promise})"
 
 
 def _in_parts(q: Tensor, k: Tensor, v: Tensor) -> Any:
-    return attention.attention_pytorch(q, k, v, q.shape[1], skip_reshape=True, skip_output_reshape=True)
+    """ComfyUI then joins the heads, whatever it is asked."""
+    heads = q.shape[1]
+    return attention.attention_pytorch(q, k, v, heads, skip_reshape=True).unflatten(2, (heads, -1)).transpose(1, 2)
+
+
+def _is_torchs_kernel() -> bool:
+    """Whose result has the promised sizes, dtype and device, so that only its strides need a look."""
+    return stock.is_stock(ops, _SDPA) and type(getattr(functional, _SDPA)) is BuiltinFunctionType
 
 
 def _is_stock_pytorch(function: Any) -> bool:

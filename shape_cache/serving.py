@@ -100,16 +100,17 @@ def quick_linear(site: Site) -> Quick | None:
         return "bias" in (parameters or ()) and fits(parameters, site, [layer.out_features])
 
     weights = f"owners[{site.number}]['weight'], owners[{site.number}]['bias']"
+    found, expected = f"{site.result}.numel()", product(site.sizes)
     lines = (
-        f"{site.result} = linear({site.input}, {weights})",
+        f"{site.result} = rowwise_linear({site.input}, {weights})",
         # A weight's `data` can be set unseen. Torch then refuses another dtype or device itself.
-        f"if {site.result}.numel() != {product(site.sizes)}: refuse({site.result}, sites[{site.number}])",
+        f"if {found} != {expected}: refuse(sites[{site.number}], {found}, {expected})",
     )
-    return Quick(Inline.of(*lines, linear=_linear, refuse=_refuse), takes)
+    return Quick(Inline.of(*lines, rowwise_linear=_linear, refuse=_refuse), takes)
 
 
-def _refuse(result: Tensor, site: Site) -> None:
-    raise TypeError(f"{site.target} returned {list(result.shape)}, where the graph expects {site.sizes[-1]} features")
+def _refuse(site: Site, found: int, expected: int) -> None:
+    raise TypeError(f"{site.target} returned {found} values, where the graph expects {expected}")
 
 
 def live_layer(site: Site, host: Host) -> Operation:

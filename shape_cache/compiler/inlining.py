@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .loading import load
+from .matrices import with_matrices
 from .opaque import Site
 
 _OPERATION = re.compile(r"^( *)\w+ = operations\[(\d+)\]\(.*$", re.MULTILINE)
@@ -37,5 +38,5 @@ def inlined(
     if taken := names.keys() & scope.keys():
         raise ImportError(f"Inductor's module has its own {', '.join(taken)}")
     source = _OPERATION.sub(written_in, _INPUT_CHECK.sub(r"\1pass", call))
-    function: Callable[..., Any] = load("shape_cache_program", source, scope | names).call
+    function: Callable[..., Any] = load("shape_cache_program", with_matrices(source), scope | names).call
     return function

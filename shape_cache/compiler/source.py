@@ -7,6 +7,7 @@ calls them directly: the way through torch's dispatcher and back into Python cos
 from __future__ import annotations
 
 import ast
+import re
 from typing import Any
 
 import torch
@@ -49,8 +50,8 @@ def _call_directly(block: Any, sites: list[Site], layouts: dict[str | None, Layo
             site = _site(function, value, layouts)._replace(number=len(sites), result=str(name))
             owner = f"owners[{site.number}]"
             if site.kind == ATTENTION:  # in a list of its own, so that they can be freed during the call
-                statements += ast.parse(f"given = {site.input}").body
-                owner, site = "visit", site._replace(input="given")
+                statements += ast.parse(f"given{site.number} = {site.input}").body
+                owner, site = "visit", site._replace(input=f"given{site.number}")
             statements += ast.parse(f"{name} = operations[{site.number}]({owner}, {site.input}, {site.shape})").body
             layouts[name] = None if site.kind in (WEIGHTS, UNBIASED) else Layout.contiguous(site.sizes)
             sites.append(site)
@@ -114,7 +115,7 @@ def _free_early(call: ast.FunctionDef) -> None:
 
 
 def _is_tensor(name: str) -> bool:
-    return name == "given" or (name.startswith(("buf", "arg")) and name[3:4].isdigit())
+    return bool(re.match(r"(buf|arg|given)\d", name))
 
 
 def _mark_late_failures(call: ast.FunctionDef) -> None:
