@@ -14,11 +14,10 @@ from torch import nn
 from ..shape_cache.compiler.modules import uncompiled_part
 from ..shape_cache.discovery import RegionPlan
 from ..shape_cache.dispatch import dispatch
-from ..shape_cache.interception import Interceptor
+from ..shape_cache.interception import Interceptor, Route
 from ..shape_cache.run import Run
+from . import unet_stacks
 from .patches import object_patch
-
-Route = tuple[Run, RegionPlan, str | None]  # with the reason to run the block eagerly, if there is one
 
 # Threads that call one module share its interceptors, and each has routes of its own.
 _routes: ContextVar[dict[nn.Module, Route] | None] = ContextVar("routes", default=None)
@@ -27,9 +26,32 @@ _active: list[dict[nn.Module, Route]] = []
 _lock = threading.Lock()
 
 
+def intercepted(
+    model: nn.Module, run: Run, patcher: Any = None, options: Any = None
+) -> contextlib.AbstractContextManager[None]:
+    has_object_patches = any(key.startswith("diffusion_model.") for key in getattr(patcher, "object_patches", ()))
+    may_chain = not (has_object_patches or run.model.host.has_patches(options))
+    routes: dict[nn.Module, Route] = {}
+    for plan in run.model.plan.regions:
+        of_blocks = functools.partial(_routes_of, model, run, plan, patcher if has_object_patches else None)
+        for parent, paths in unet_stacks.stacks(plan.paths).items():
+            stack = _part(model, parent) if parent and may_chain else None
+            if stack is not None and unet_stacks.can_chain(run, plan, stack):
+                routed = functools.partial(_routed_later, of_blocks, paths)
+                routes[stack] = functools.partial(unet_stacks.call_stack, run, plan, routed)
+            else:
+                routes |= of_blocks(paths)
+    return _routed(routes)
+
+
+def _routed_later(
+    routes_of: Callable[[list[str]], dict[nn.Module, Route]], paths: list[str]
+) -> contextlib.AbstractContextManager[None]:
+    return _routed(routes_of(paths))
+
+
 @contextlib.contextmanager
-def intercepted(model: nn.Module, run: Run, patcher: Any = None) -> Iterator[None]:
-    routes = _routes_of(model, run, patcher)
+def _routed(routes: dict[nn.Module, Route]) -> Iterator[None]:
     with _lock:
         _interceptors.update({block: Interceptor(block, _route) for block in routes if block not in _interceptors})
         _active.append(routes)
@@ -45,25 +67,32 @@ def intercepted(model: nn.Module, run: Run, patcher: Any = None) -> Iterator[Non
                 _interceptors.pop(block).remove()
 
 
-def _routes_of(model: nn.Module, run: Run, patcher: Any) -> dict[nn.Module, Route]:
-    routes = {}
-    has_patches = any(key.startswith("diffusion_model.") for key in getattr(patcher, "object_patches", ()))
-    for plan in run.model.plan.regions:
-        for path in plan.paths:
-            try:
-                block = uncompiled_part(model, _names(path))
-            except LookupError:  # a patch has taken the block out
-                continue
-            if block is None:
-                run.note(f"Another pack has compiled {plan.name}, so it was left alone. Remove one of the two nodes.")
-                continue
-            objection = None
-            if type(block).__name__ != plan.class_name:
-                objection = f"a patch replaces it with a {type(block).__name__}"
-            elif has_patches and (patch := object_patch(patcher, model, path, run.model.host)):
-                objection = f"a patch runs inside it ({patch})"
-            routes[block] = run, plan, objection
+def _routes_of(model: nn.Module, run: Run, plan: RegionPlan, patcher: Any, paths: list[str]) -> dict[nn.Module, Route]:
+    """`patcher` is given only if it has object patches."""
+    routes: dict[nn.Module, Route] = {}
+    usual = functools.partial(dispatch, run, plan)
+    for path in paths:
+        try:
+            block = uncompiled_part(model, _names(path))
+        except LookupError:  # a patch has taken the block out
+            continue
+        if block is None:
+            run.note(f"Another pack has compiled {plan.name}, so it was left alone. Remove one of the two nodes.")
+            continue
+        objection = None
+        if type(block).__name__ != plan.class_name:
+            objection = f"a patch replaces it with a {type(block).__name__}"
+        elif patcher and (patch := object_patch(patcher, model, path, run.model.host)):
+            objection = f"a patch runs inside it ({patch})"
+        routes[block] = functools.partial(usual, objection=objection) if objection else usual
     return routes
+
+
+def _part(model: nn.Module, path: str) -> nn.Module | None:
+    try:
+        return uncompiled_part(model, _names(path))
+    except LookupError:
+        return None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -73,6 +102,4 @@ def _names(path: str) -> list[str]:
 
 def _route(block: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     route = (_routes.get() or {}).get(block)
-    if route is None:
-        return forward(*args, **kwargs)
-    return dispatch(route[0], route[1], block, forward, args, kwargs, route[2])
+    return forward(*args, **kwargs) if route is None else route(block, forward, args, kwargs)

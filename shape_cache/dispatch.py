@@ -19,7 +19,7 @@ from .pacing import place_of
 from .region import Region
 from .restoring import restore
 from .run import Run
-from .timing import paced
+from .timing import is_settled, paced
 
 
 def dispatch(
@@ -36,8 +36,8 @@ def dispatch(
     pace = step.case.paces.get(place_of(plan.id, args, kwargs)) if step and not objection else None
     if step is None or pace is None:
         return _decide(run, plan, block, forward, args, kwargs, objection)
-    compiled, verdict = step.compiled, pace.verdict
-    if (verdict and not verdict.is_slower) or step.case.needs_compiling or not run.may_choose_eager:
+    compiled = step.compiled
+    if is_settled(run, step, pace):
         result = _decide(run, plan, block, forward, args, kwargs, None)
     else:
         usual = functools.partial(_decide, run, plan, block, forward, args, kwargs, None)

@@ -41,6 +41,18 @@ class Prepared:
     owners: Sequence[Any]
     watch: Watch | None  # without one it serves a single call
     number: int
+    is_quick: bool = False  # whether only torch's and the host's own code runs in it
+    row: Row | None = None  # which it is the first of
+
+
+@dataclass(slots=True)
+class Row:
+    """Blocks that run as a chain."""
+
+    holder: nn.ModuleList
+    watch: Watch  # of the blocks themselves too, which therefore have no interceptor
+    blocks: list[tuple[nn.Module, Prepared]]
+    is_proven: bool = False  # whether each has passed its own check in a whole pass
 
 
 @dataclass(eq=False)
@@ -87,7 +99,7 @@ class Lane:
             called = [layer for layer in layers if layer is not None]
             pairs = zip(self.quick or (), layers, strict=False)
             if self.quick is not None and all(quick.takes(layer) for quick, layer in pairs if quick):
-                prepared.program = self._quick_program
+                prepared.program, prepared.is_quick = self._quick_program, True
                 prepared.owners = [layer if layer is None else unpatched_parameters(layer) for layer in layers]
                 tables = zip(self.quick, prepared.owners, strict=True)
                 read = [(table, name) for quick, table in tables if quick for name in quick.read]

@@ -87,12 +87,12 @@ class Meter:
                 free, total = torch.get_device_module(device).mem_get_info(device)
                 self._record.peak_vram_bytes = max(self._record.peak_vram_bytes or 0, total - free)
 
-    def count_compiled(self) -> None:
+    def count_compiled(self, calls: int = 1) -> None:
         if (call := _current.get()) and call.meter is self:
-            call.compiled += 1  # the record gets them when the model call ends
+            call.compiled += calls  # the record gets them when the model call ends
         else:
             with self._lock:
-                self._record.compiled_calls += 1
+                self._record.compiled_calls += calls
 
     def count_eager(self) -> None:
         with self._lock:

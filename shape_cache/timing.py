@@ -38,6 +38,12 @@ def note_served(run: Run, region: Region, bucket: Bucket, call: Call) -> None:
         run.meter.paced[step.case.paces[place]] += known is None
 
 
+def is_settled(run: Run, step: ModelCall, pace: Pace) -> bool:
+    """Whether such a call uses its bucket, and is not timed."""
+    verdict = pace.verdict
+    return bool(verdict and not verdict.is_slower) or step.case.needs_compiling or not run.may_choose_eager
+
+
 def paced(
     run: Run,
     plan: RegionPlan,

@@ -79,13 +79,25 @@ class Watch:
         watched = {id(item): item for item in (*tables, *_containers(map(vars, steady)))}.values()
         self._empty = [item for item in watched if not item]  # most are, and that is the quickest to ask
         self._tables = [item for item in watched if item and type(item) is not list]
-        self._versions = sum(map(_version, self._tables))
         self._lists = [item for item in watched if item and type(item) is list]
-        self._lengths = list(map(len, self._lists))
-        self._modules, self._types = parts, shared.list_of(map(type, parts))
+        self._modules = parts
         distinct = {id(table[name]): (table, name) for table, name in places}.values()
-        self._owners, self._keys = [table for table, _ in distinct], shared.list_of(name for _, name in distinct)
-        self._guard = shared.guard([table[name] for table, name in distinct]).check
+        self._owners, self._keys = [table for table, _ in distinct], [name for _, name in distinct]
+        self._look(shared)
+
+    def join(self, others: Sequence[Watch], shared: Shared) -> None:
+        """From now on it also watches what these do, which must hold."""
+        watches = self, *others
+        for name in ("_empty", "_tables", "_lists"):
+            setattr(self, name, list({id(item): item for watch in watches for item in getattr(watch, name)}.values()))
+        for name in ("_modules", "_owners", "_keys"):
+            setattr(self, name, [item for watch in watches for item in getattr(watch, name)])
+        self._look(shared)
+
+    def _look(self, shared: Shared) -> None:
+        self._versions, self._lengths = sum(map(_version, self._tables)), list(map(len, self._lists))
+        self._types, self._keys = shared.list_of(map(type, self._modules)), shared.list_of(self._keys)
+        self._guard = shared.guard(list(map(_item, self._owners, self._keys))).check
 
     def holds(self) -> bool:
         return (

@@ -111,6 +111,62 @@ class ReplacedBeforeTheSecondPass(Node):
         return (around_sampling(model, replaced),)
 
 
+def _in_a_stack(blocks):
+    block = blocks[5]
+    layer = block.ff.net[2]
+    return {
+        "a layer's hook": lambda: _hook(layer),
+        "a norm's data": lambda: _set(block.norm2.weight, "data", block.norm2.weight.repeat(2).mul(3)[::2]),
+        "a block": lambda: mock.patch.dict(blocks._modules, {"5": blocks[2]}),
+        "a block's hook": lambda: _hook(block),
+        "a block's forward": lambda: _scaled(block, "forward"),
+        "a block's setting": lambda: _set(block, "is_res", False),
+        "a block's class": lambda: _scaled(type(block), "forward"),
+    }
+
+
+class ReplacedInAStack(Node):
+    """For SDXL, in the fifth step. Under a Compile node it fails unless the fourth ran those blocks as a chain."""
+
+    def run(self, model, what=""):
+        transformer = model.model.diffusion_model.middle_block[1]
+        blocks = transformer.transformer_blocks
+
+        @contextlib.contextmanager
+        def replaced(_):
+            intercepted = []
+
+            def before(*_):
+                if len(intercepted) == 4:
+                    stack.enter_context(_in_a_stack(blocks)[what]())
+
+            def after(*_):
+                intercepted.append("forward" in vars(blocks[0]))
+
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(transformer.norm.register_forward_pre_hook(before))
+                stack.enter_context(transformer.proj_out.register_forward_pre_hook(after))
+                yield
+            assert not intercepted[3]
+
+        return (around_sampling(model, replaced),)
+
+
+class NumberedAttention(Node):
+    """For a UNet. It replaces code that goes into the graph with some that tells a stack's first block apart."""
+
+    def run(self, model):
+        from comfy.ldm.modules.attention import CrossAttention
+
+        original = CrossAttention.forward
+
+        def forward(self, *args, transformer_options, **kwargs):
+            result = original(self, *args, transformer_options=transformer_options, **kwargs)
+            return result * (1.5 if transformer_options["block_index"] > 0 else 1)
+
+        return (around_sampling(model, lambda _: mock.patch.object(CrossAttention, "forward", forward)),)
+
+
 class FoldedActivations(Node):
     """Fails the job unless each of Wan's blocks hands its activation to the INT8 kernel, in each step."""
 

@@ -1,0 +1,90 @@
+"""A UNet's spatial transformer calls up to ten small blocks in a row, with nothing between them: a chain."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+from comfy.ldm.modules.attention import BasicTransformerBlock, SpatialTransformer
+from torch import nn
+
+from ..shape_cache import stock
+from ..shape_cache.chains import Chain, begin_chain, lanes_for
+from ..shape_cache.compiler import REJECTED
+from ..shape_cache.compiler.modules import child_table, shallow_copy
+from ..shape_cache.discovery import RegionPlan
+from ..shape_cache.run import Run
+
+_BLOCKS = "transformer_blocks"
+_CLASSES = SpatialTransformer, BasicTransformerBlock
+Routed = Callable[[], contextlib.AbstractContextManager[Any]]  # in which each block is intercepted by itself
+
+
+@functools.lru_cache(maxsize=256)
+def stacks(paths: tuple[str, ...]) -> dict[str | None, list[str]]:
+    """A region's paths by that of the transformer which may chain them, and the others under None."""
+    groups: dict[str, list[str]] = {}
+    for path in paths:
+        groups.setdefault(path.rpartition(f".{_BLOCKS}.")[0], []).append(path)
+    found: dict[str | None, list[str]] = {None: []}
+    for parent, group in groups.items():
+        found.setdefault(parent if parent and len(group) > 1 else None, []).extend(group)
+    return found
+
+
+def can_chain(run: Run, plan: RegionPlan, module: nn.Module) -> bool:
+    holder = child_table(module).get(_BLOCKS)
+    if type(module) is not SpatialTransformer or type(holder) is not nn.ModuleList:
+        return False
+    first: Any = child_table(holder).get("0")
+    return type(first) is BasicTransformerBlock and bool(lanes_for(run, plan, first))
+
+
+def call_stack(
+    run: Run, plan: RegionPlan, routed: Routed, module: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """ComfyUI's own `forward` runs, on a copy whose blocks are links."""
+    holder: Any = child_table(module).get(_BLOCKS)
+    is_own = type(forward) is MethodType and forward.__func__ is SpatialTransformer.forward
+    if not (is_own and all(stock.is_stock(cls, "forward") for cls in _CLASSES) and can_chain(run, plan, module)):
+        with routed():
+            return forward(*args, **kwargs)
+    with contextlib.ExitStack() as undo:
+        walk, copy = _Walk(run, plan, holder, routed, undo), shallow_copy(module)
+        vars(copy)[_BLOCKS] = [_Link(walk, block) for block in child_table(holder).values()]
+        return SpatialTransformer.forward(copy, *args, **kwargs)
+
+
+@dataclass(slots=True)
+class _Walk:
+    run: Run
+    plan: RegionPlan
+    holder: nn.ModuleList
+    routed: Routed | None  # None once it has been entered
+    undo: contextlib.ExitStack
+    chain: Chain | None = None
+
+
+@dataclass(slots=True)
+class _Link:
+    _walk: _Walk
+    _block: nn.Module
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        walk = self._walk
+        if walk.routed:
+            if not walk.chain and (chain := begin_chain(walk.run, walk.plan, walk.holder, args, kwargs)):
+                walk.chain = chain
+                walk.undo.callback(chain.end)
+            if walk.chain and (result := walk.chain.call(self._block, args, kwargs)) is not REJECTED:
+                return result
+            walk.undo.enter_context(walk.routed())
+            walk.routed = None
+        return self._block(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._block, name)

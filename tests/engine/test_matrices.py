@@ -1,0 +1,42 @@
+"""A tensor is made as a matrix only where nothing can tell."""
+
+import textwrap
+
+import pytest
+import torch
+
+from shape_cache.compiler.matrices import with_matrices
+from shape_cache.compiler.rewrites import strided_view
+
+VIEW = "strided_view(x, (batch, a + b, 4), (4 * a + 4 * b, 4, 1), 0)"
+BACK = "strided_view(y, (batch, a + b, 3), (3 * (a + b), 3, 1), 0)"
+
+
+@pytest.mark.parametrize(
+    ("body", "dimensions"),
+    [
+        (f"y = rowwise_linear({VIEW}); return {BACK}", [2]),
+        (f"h = {VIEW}; g = h; y = rowwise_linear(g); given = [x, y]; return given[1].reshape(batch, -1, 3)", [2]),
+        (f"y = rowwise_linear({VIEW}); return y", [3]),
+        (f"y = rowwise_linear({VIEW}); given = [y]; return torch.stack(given)", [3]),
+        (f"h = {VIEW}; y = rowwise_linear(h); return {BACK} * h.sum(1)[:, None, :3]", [3]),
+        (f"y = rowwise_linear(strided_view(x, (batch, a + b, 4), (4 * a + 4 * b + 4, 4, 1), 0)); return {BACK}", [3]),
+        (f"y = rowwise_linear(strided_view(x, (batch, a + b, 4), (4, 4 * batch, 1), 0)); return {BACK}", [3]),
+    ],
+    ids=["viewed", "renamed and listed", "returned", "list handed on", "input read by shape", "gaps", "transposed"],
+)
+def test_only_a_contiguous_input_whose_shape_nobody_reads_is_folded(body, dimensions):
+    source = "def call(x, batch, a, b):\n" + textwrap.indent(body, "    ")
+    weight, x, results = torch.randn(3, 4), torch.randn(100), []
+    for text in (source, with_matrices(source)):
+        seen = []
+
+        def linear(input, seen=seen):
+            seen.append(input.ndim)
+            return torch.nn.functional.linear(input, weight)
+
+        scope = {"torch": torch, "strided_view": strided_view, "rowwise_linear": linear}
+        exec(text, scope)
+        results.append(scope["call"](x, 2, 3, 2))
+    torch.testing.assert_close(*results)
+    assert seen == dimensions
