@@ -39,6 +39,11 @@ def without(call: Call) -> dict[str, Any]:
     return options
 
 
+def foreign_in(call: Call) -> list[str]:
+    """Another pack's attention in ComfyUI's UNet block. It may read the block's place, which a trace does not get."""
+    return ["a replaced attention"] * (_is_stock(call.block, unet.BasicTransformerBlock) and not _is_unet_block(call))
+
+
 def around(attention: Attention, call: Call) -> Attention:
     """What the block makes of one attention call, under the kinds of patch that this call has."""
 

@@ -15,7 +15,8 @@ from . import attention, attention_patches
 
 def inside_block(call: Call) -> list[str]:
     is_patched = isinstance(call.options, dict) and listed_in(call.options)
-    return on_modules(call) + named_by_block(call, listed_in(attention_patches.without(call)) if is_patched else [])
+    named = named_by_block(call, listed_in(attention_patches.without(call)) if is_patched else [])
+    return on_modules(call) + named + attention_patches.foreign_in(call)
 
 
 def inside_model(call: Call) -> list[str]:

@@ -52,6 +52,13 @@ def test_a_patch_in_the_attention_blocks_leaves_the_residual_blocks_compiled(une
     )
 
 
+@pytest.mark.parametrize("what", ["class", "function"])
+def test_a_packs_own_attention_gets_the_blocks_real_place(unet, what):
+    job = with_and_without(unet, workflow(small(UNET), compile_node(), ("AttentionByPlace", {"what": what}), **SMALL))
+    assert (job.builds, job.run["compiled_calls"], job.run["eager_calls"]) == (0, 2 * 7, 2 * 6)
+    assert job.reasons == "BasicTransformerBlock ran eagerly: a patch runs inside it (a replaced attention)."
+
+
 def controlled(family, *chains, model=(), strength=0.8, **options):
     nodes = workflow(small(family), *model, **SMALL | options)
     nodes["sampler"]["inputs"]["seed"] = 0

@@ -112,12 +112,12 @@ class ReplacedBeforeTheSecondPass(Node):
 
 
 def _in_a_stack(blocks):
-    block = blocks[5]
+    block = blocks[1]
     layer = block.ff.net[2]
     return {
         "a layer's hook": lambda: _hook(layer),
-        "a norm's data": lambda: _set(block.norm2.weight, "data", block.norm2.weight.repeat(2).mul(3)[::2]),
-        "a block": lambda: mock.patch.dict(blocks._modules, {"5": blocks[2]}),
+        "a norm's data": lambda: _set(block.norm3.weight, "data", block.norm3.weight.repeat(2).mul(3)[::2]),
+        "a block": lambda: mock.patch.dict(blocks._modules, {"1": blocks[0]}),
         "a block's hook": lambda: _hook(block),
         "a block's forward": lambda: _scaled(block, "forward"),
         "a block's setting": lambda: _set(block, "is_res", False),
@@ -129,7 +129,7 @@ class ReplacedInAStack(Node):
     """For SDXL, in the fifth step. Under a Compile node it fails unless the fourth ran those blocks as a chain."""
 
     def run(self, model, what=""):
-        transformer = model.model.diffusion_model.middle_block[1]
+        transformer = model.model.diffusion_model.output_blocks[5][1]
         blocks = transformer.transformer_blocks
 
         @contextlib.contextmanager
@@ -152,19 +152,20 @@ class ReplacedInAStack(Node):
         return (around_sampling(model, replaced),)
 
 
-class NumberedAttention(Node):
-    """For a UNet. It replaces code that goes into the graph with some that tells a stack's first block apart."""
+class AttentionByPlace(Node):
+    """For a UNet. It replaces the attention's class or function for the whole process, and acts in some blocks only."""
 
-    def run(self, model):
-        from comfy.ldm.modules.attention import CrossAttention
+    def run(self, model, what=""):
+        from comfy.ldm.modules import attention
 
-        original = CrossAttention.forward
+        owner, name = (attention.CrossAttention, "forward") if what == "class" else (attention, "optimized_attention")
+        original = getattr(owner, name)
 
-        def forward(self, *args, transformer_options, **kwargs):
-            result = original(self, *args, transformer_options=transformer_options, **kwargs)
-            return result * (1.5 if transformer_options["block_index"] > 0 else 1)
+        def replacement(*args, **kwargs):
+            place = kwargs["transformer_options"].get("block")
+            return original(*args, **kwargs) * (1.5 if place and place[0] == "output" else 1)
 
-        return (around_sampling(model, lambda _: mock.patch.object(CrossAttention, "forward", forward)),)
+        return (around_sampling(model, lambda _: mock.patch.object(owner, name, replacement)),)
 
 
 class FoldedActivations(Node):
