@@ -26,16 +26,13 @@ _active: list[dict[nn.Module, Route]] = []
 _lock = threading.Lock()
 
 
-def intercepted(
-    model: nn.Module, run: Run, patcher: Any = None, options: Any = None
-) -> contextlib.AbstractContextManager[None]:
+def intercepted(model: nn.Module, run: Run, patcher: Any = None) -> contextlib.AbstractContextManager[None]:
     has_object_patches = any(key.startswith("diffusion_model.") for key in getattr(patcher, "object_patches", ()))
-    may_chain = not (has_object_patches or run.model.host.has_patches(options))
     routes: dict[nn.Module, Route] = {}
     for plan in run.model.plan.regions:
         of_blocks = functools.partial(_routes_of, model, run, plan, patcher if has_object_patches else None)
         for parent, paths in unet_stacks.stacks(plan.paths).items():
-            stack = _part(model, parent) if parent and may_chain else None
+            stack = _part(model, parent) if parent and not has_object_patches else None
             if stack is not None and unet_stacks.can_chain(run, plan, stack):
                 routed = functools.partial(_routed_later, of_blocks, paths)
                 routes[stack] = functools.partial(unet_stacks.call_stack, run, plan, routed)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any
@@ -48,25 +48,35 @@ def call_stack(
     run: Run, plan: RegionPlan, routed: Routed, module: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]
 ) -> Any:
     """ComfyUI's own `forward` runs, on a copy whose blocks are links."""
-    holder: Any = child_table(module).get(_BLOCKS)
     is_own = type(forward) is MethodType and forward.__func__ is SpatialTransformer.forward
     if not (is_own and all(stock.is_stock(cls, "forward") for cls in _CLASSES) and can_chain(run, plan, module)):
         with routed():
             return forward(*args, **kwargs)
     with contextlib.ExitStack() as undo:
-        walk, copy = _Walk(run, plan, holder, routed, undo), shallow_copy(module)
-        vars(copy)[_BLOCKS] = [_Link(walk, block) for block in child_table(holder).values()]
+        copy = shallow_copy(module)
+        vars(copy)[_BLOCKS] = _Walk(run, plan, child_table(module), routed, undo)
         return SpatialTransformer.forward(copy, *args, **kwargs)
 
 
 @dataclass(slots=True)
 class _Walk:
+    """Stands for the list of blocks. It reads that as late as ComfyUI would, since a hook may have changed it."""
+
     run: Run
     plan: RegionPlan
-    holder: nn.ModuleList
+    children: dict[str, Any]
     routed: Routed | None  # None once it has been entered
     undo: contextlib.ExitStack
     chain: Chain | None = None
+
+    def __len__(self) -> int:
+        return len(self.children[_BLOCKS])
+
+    def __iter__(self) -> Iterator[_Link]:
+        return (_Link(self, block) for block in self.children[_BLOCKS])
+
+    def __getitem__(self, index: int) -> _Link:
+        return _Link(self, self.children[_BLOCKS][index])
 
 
 @dataclass(slots=True)
@@ -77,7 +87,7 @@ class _Link:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         walk = self._walk
         if walk.routed:
-            if not walk.chain and (chain := begin_chain(walk.run, walk.plan, walk.holder, args, kwargs)):
+            if not walk.chain and (chain := begin_chain(walk.run, walk.plan, walk.children[_BLOCKS], args, kwargs)):
                 walk.chain = chain
                 walk.undo.callback(chain.end)
             if walk.chain and (result := walk.chain.call(self._block, args, kwargs)) is not REJECTED:

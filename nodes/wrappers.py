@@ -46,7 +46,7 @@ def compiled_clone(patcher: Any, origin: Origin, settings: Settings) -> Any:
             getattr(model, "latent_format", None), x, inputs.get("c_crossattn"), options, inputs.get("latent_shapes")
         )
         with (
-            intercepted(model.diffusion_model, run, loaded, options),
+            intercepted(model.diffusion_model, run, loaded),
             run.meter.model_call(x.device, workload, workloads.setup(loaded, inputs.values(), options)) as step,
         ):
             return compiled_if_need_be(run, step, executor, args, kwargs, _own_lists)

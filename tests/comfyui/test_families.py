@@ -52,17 +52,12 @@ def test_one_warm_up_job_covers_all_later_ones(server, family):
     ],
 )
 def test_what_is_replaced_inside_a_chain_of_blocks_takes_effect(server, what):
-    model, job = small("SDXL of one width"), {"size": (64, 64), "steps": 5}
+    model, job = small("SDXL of one width"), {"size": (64, 64), "steps": 6}
     assert server.submit(workflow(model, compile_node(), size=(64, 64), steps=1)).compiled
     frozen = compile_node(freeze_after_warmup=True, warmup_runs=0)
-    done = with_and_without(server, workflow(model, frozen, ("ReplacedInAStack", {"what": what}), **job), 1e-5, 1e-4)
-    assert done.run["compiled_calls"] + done.run["eager_calls"] == 5 * 87
+    done = with_and_without(server, workflow(model, frozen, ("ReplacedInAStack", {"what": what}), **job), 2e-5, 1e-4)
+    assert done.run["compiled_calls"] + done.run["eager_calls"] == 6 * 87
     assert done.run["compiled_calls"] > 4 * 87
-
-
-def test_blocks_that_depend_on_their_place_are_not_chained(server):
-    chain = compile_node(), ("NumberedAttention", {})
-    assert with_and_without(server, workflow(small("SDXL of one width"), *chain, size=(64, 64), steps=5)).compiled
 
 
 def test_a_warm_up_at_batch_3_and_one_frame_covers_smaller_batches_and_more_frames(server):

@@ -5,6 +5,7 @@ import textwrap
 import pytest
 import torch
 
+from shape_cache.compiler.loading import load
 from shape_cache.compiler.matrices import with_matrices
 from shape_cache.compiler.rewrites import strided_view
 
@@ -36,7 +37,6 @@ def test_only_a_contiguous_input_whose_shape_nobody_reads_is_folded(body, dimens
             return torch.nn.functional.linear(input, weight)
 
         scope = {"torch": torch, "strided_view": strided_view, "rowwise_linear": linear}
-        exec(text, scope)
-        results.append(scope["call"](x, 2, 3, 2))
+        results.append(load("folded", text, scope).call(x, 2, 3, 2))
     torch.testing.assert_close(*results)
     assert seen == dimensions
