@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .loading import load
-from .matrices import with_matrices
 from .opaque import Site
+from .views import with_fewer_views
 
 _OPERATION = re.compile(r"^( *)\w+ = operations\[(\d+)\]\(.*$", re.MULTILINE)
 _INPUT_CHECK = re.compile(r"^( *)assert_size_stride\(arg\d+_1, .*$", re.MULTILINE)
@@ -38,5 +38,5 @@ def inlined(
     if taken := names.keys() & scope.keys():
         raise ImportError(f"Inductor's module has its own {', '.join(taken)}")
     source = _OPERATION.sub(written_in, _INPUT_CHECK.sub(r"\1pass", call))
-    function: Callable[..., Any] = load("shape_cache_program", with_matrices(source), scope | names).call
+    function: Callable[..., Any] = load("shape_cache_program", with_fewer_views(source), scope | names).call
     return function

@@ -56,6 +56,7 @@ class Watch:
 
     __slots__ = (
         *("_empty", "_guard", "_keys", "_lengths", "_lists", "_modules", "_owners", "_tables", "_types", "_versions"),
+        "_touched",
     )
 
     def __init__(
@@ -98,8 +99,10 @@ class Watch:
         self._versions, self._lengths = sum(map(_version, self._tables)), list(map(len, self._lists))
         self._types, self._keys = shared.list_of(map(type, self._modules)), shared.list_of(self._keys)
         self._guard = shared.guard(list(map(_item, self._owners, self._keys))).check
+        self._touched = [*self._empty, *self._tables, *self._modules]
 
     def holds(self) -> bool:
+        self._touched.copy()  # a tight loop, so the processor fetches them side by side, and not one after another
         return (
             not any(self._empty)
             and sum(map(_version, self._tables)) == self._versions

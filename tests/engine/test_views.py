@@ -1,4 +1,4 @@
-"""A tensor is made as a matrix only where nothing can tell."""
+"""A program is spared a change of shape only where nothing can tell."""
 
 import textwrap
 
@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from shape_cache.compiler.loading import load
-from shape_cache.compiler.matrices import with_matrices
 from shape_cache.compiler.rewrites import strided_view
+from shape_cache.compiler.views import with_fewer_views
 
 VIEW = "strided_view(x, (batch, a + b, 4), (4 * a + 4 * b, 4, 1), 0)"
 BACK = "strided_view(y, (batch, a + b, 3), (3 * (a + b), 3, 1), 0)"
@@ -29,7 +29,7 @@ BACK = "strided_view(y, (batch, a + b, 3), (3 * (a + b), 3, 1), 0)"
 def test_only_a_contiguous_input_whose_shape_nobody_reads_is_folded(body, dimensions):
     source = "def call(x, batch, a, b):\n" + textwrap.indent(body, "    ")
     weight, x, results = torch.randn(3, 4), torch.randn(100), []
-    for text in (source, with_matrices(source)):
+    for text in (source, with_fewer_views(source)):
         seen = []
 
         def linear(input, seen=seen):
@@ -40,3 +40,22 @@ def test_only_a_contiguous_input_whose_shape_nobody_reads_is_folded(body, dimens
         results.append(load("folded", text, scope).call(x, 2, 3, 2))
     torch.testing.assert_close(*results)
     assert seen == dimensions
+
+
+@pytest.mark.parametrize(
+    ("view", "reader", "views"),
+    [
+        ("buffer, (3, 2), (1, 3), 0", "cpp_fused_0(seen)", 0),
+        ("buffer, (2, 2), (2, 1), 2", "cpp_fused_0(seen)", 1),
+        ("x, (3, 2), (1, 3), 0", "cpp_fused_0(seen)", 1),
+        ("buffer, (3, 2), (1, 3), 0", "cpp_fused_0(seen), seen.reshape(-1).tolist()", 1),
+    ],
+    ids=["a kernel alone", "an offset", "an argument", "its values are read"],
+)
+def test_only_a_kernel_gets_a_buffer_in_the_place_of_its_view(view, reader, views):
+    source = f"def call(x): buffer = empty_strided((2, 3), (3, 1)); seen = strided_view({view}); return {reader}"
+    x = torch.arange(6.0)
+    scope = {"empty_strided": x.as_strided, "strided_view": strided_view, "cpp_fused_0": torch.Tensor.data_ptr}
+    spared = with_fewer_views(source)
+    assert load("spared", spared, scope).call(x) == load("whole", source, scope).call(x)
+    assert spared.count("strided_view") == views

@@ -1,6 +1,6 @@
-"""Hands linear layers their tokens as a matrix. Torch would fold and unfold each input, which takes two dispatches.
+"""Spares a program the calls that only change a tensor's shape, wherever nothing that reads the tensor would notice.
 
-A tensor is made as a matrix only if nothing that reads it, or what a layer makes of it, would notice.
+A linear layer gets its tokens as a matrix, or torch would fold and unfold them. A kernel gets a buffer as it was made.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from typing import Any
 ROWWISE = "rowwise_"  # starts the name of an inlined function that takes its first argument row by row
 _VIEWS = ("reinterpret_tensor", "strided_view")
 _KERNELS = ("cpp_fused", "triton_")
-_ANY_SHAPE = ("numel", "device", "reshape")
-_ROWS, _MEMORY, _SHAPE = "rows", "memory", "shape"
+_ANY_SHAPE = ("numel", "reshape")
+_ROWS, _ADDRESS, _VALUES, _SHAPE = "rows", "address", "values", "shape"
 _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -24,15 +24,19 @@ _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
 }
 
 
-def with_matrices(call: str) -> str:
-    if ROWWISE not in call:
-        return call
+def with_fewer_views(call: str) -> str:
     flow = _Flow(ast.parse(call))
-    for node in list(flow.parents):
-        if isinstance(node, ast.Call) and (layout := _layout(node)) and flow.needs(node) - {_MEMORY} == {_ROWS}:
+    calls = [node for node in flow.parents if isinstance(node, ast.Call)]
+    for node in calls:
+        if (layout := _layout(node)) and flow.needs(node) - {_ADDRESS, _VALUES} == {_ROWS}:
             sizes, strides = layout
             rows = functools.reduce(lambda left, right: ast.BinOp(left, ast.Mult(), right), sizes.elts[:-1])
             sizes.elts, strides.elts = [rows, sizes.elts[-1]], strides.elts[-2:]
+    buffers = {flow.name_of(node) for node in calls if _is_allocation(node)}
+    idle = [node for node in calls if _viewed_from_start(node) in buffers - {None} and flow.needs(node) == {_ADDRESS}]
+    for node in idle:
+        if isinstance(assignment := flow.parents[node], ast.Assign):
+            assignment.value = node.args[0]
     return ast.unparse(flow.tree)
 
 
@@ -50,24 +54,25 @@ class _Flow:
         reader = self.parents[value]
         if isinstance(reader, ast.IfExp):
             return self.needs(reader)
-        if (uses := self._uses_as_named(value)) is not None:
-            return set().union(*map(self.needs, uses))
-        if isinstance(reader, ast.List) and (uses := self._uses_as_named(reader)) is not None:
-            return set().union(*(self._needs_of_item(use, list[Any](reader.elts).index(value)) for use in uses))
+        if name := self.name_of(value):
+            return set().union(*map(self.needs, self._uses[name]))
+        if isinstance(reader, ast.List) and (name := self.name_of(reader)):
+            place = list[Any](reader.elts).index(value)
+            return set().union(*(self._needs_of_item(use, place) for use in self._uses[name]))
         if isinstance(reader, ast.Attribute) and reader.attr in _ANY_SHAPE:
-            return {_MEMORY}
+            return {_VALUES}
         if isinstance(reader, ast.Call):
             function = ast.unparse(reader.func)
             if function.startswith(ROWWISE) and reader.args[0] is value:
                 return {_ROWS} | self.needs(reader)
             if function in _VIEWS or function.startswith(_KERNELS):
-                return {_MEMORY}
+                return {_ADDRESS}
         return {_SHAPE}
 
-    def _uses_as_named(self, value: ast.AST) -> list[ast.Name] | None:
+    def name_of(self, value: ast.AST) -> str | None:
         match self.parents[value]:
             case ast.Assign(targets=[ast.Name(id=name)]):
-                return self._uses[name]
+                return name
         return None
 
     def _needs_of_item(self, items: ast.Name, place: int) -> set[str]:
@@ -79,10 +84,21 @@ class _Flow:
         return {_SHAPE}
 
 
+def _is_allocation(call: ast.Call) -> bool:
+    return getattr(call.func, "id", "").startswith("empty_strided")
+
+
+def _viewed_from_start(call: ast.Call) -> str | None:
+    match call:
+        case ast.Call(ast.Name(id=function), [ast.Name(id=name), _, _, ast.Constant(value=0)]) if function in _VIEWS:
+            return name
+    return None
+
+
 def _layout(call: ast.Call) -> tuple[ast.Tuple, ast.Tuple] | None:
     """The sizes and strides, if it makes a contiguous tensor of three dimensions or more."""
-    function = getattr(call.func, "id", "")
-    match call.args[:2] if function.startswith("empty_strided") else call.args[1:3] if function in _VIEWS else None:
+    is_view = getattr(call.func, "id", "") in _VIEWS
+    match call.args[1:3] if is_view else call.args[:2] if _is_allocation(call) else None:
         case [ast.Tuple(elts=[_, _, _, *_]) as sizes, ast.Tuple() as strides]:
             expected = 1
             for size, stride in zip(sizes.elts[::-1], strides.elts[::-1], strict=True):
