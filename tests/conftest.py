@@ -5,7 +5,6 @@ import warnings
 import pytest
 import torch
 from support.packing import registry_archive
-from support.s3 import running_s3
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # two workers share the cores, and must not spin on them
 
@@ -35,6 +34,8 @@ def s3(tmp_path_factory):
         message = "NO SEAWEEDFS FOUND: the remote was NOT tested against S3. Put `weed` on the path."
         warnings.warn(message, stacklevel=1)
         pytest.skip(message)
+    from support.s3 import running_s3  # not at the top: a GPU machine need not have s3fs
+
     with running_s3(tmp_path_factory.mktemp("s3")) as server:
         yield server
 
