@@ -26,6 +26,7 @@ def parts(rehearsing):
     for host in ("engine", "comfyui"):  # by file, since other tests import what a GPU machine need not have
         files = (path for pattern in patterns for path in (ROOT / "tests" / host).glob(pattern))
         found[f"tests-{host}"] = ["-m", "pytest", *map(str, files)]
+    found["tests-gguf"] = ["-m", "pytest", str(ROOT / "tests" / "pipelines" / "test_gguf.py")]  # with this torch
     for model in ("Flux", "Wan", "SDXL", "GGUF"):
         for suffix, contender in PEERS.items():
             chosen = ["--only", model, "--contenders", contender]

@@ -18,7 +18,7 @@ from .gpu import gpu_settings
 from .program import Program
 from .rewrites import gelu, rsqrt
 from .scratch import checked_headers, own_inductor_folder
-from .versions import patched
+from .versions import keeping_roundings, patched
 
 _MODES = {"default": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
@@ -69,6 +69,7 @@ def build(
     with (
         own_inductor_folder() if on_cpu else contextlib.nullcontext(),
         checked_headers() if on_cpu else contextlib.nullcontext(),
+        keeping_roundings() if tuning.exact_rounding else contextlib.nullcontext(),
         # Torch's own caches stay out of it: a hit would skip `generate`, and a damaged entry would fail it.
         patched(autograd_config, enable_autograd_cache=False, enable_remote_autograd_cache=False),
         patched(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,24 @@ def set_matmul_precision(device: torch.device, precision: str) -> None:
     if matmul_precision(device) != precision:
         backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
         backend.matmul.fp32_precision = precision
+
+
+@contextlib.contextmanager
+def keeping_roundings() -> Iterator[None]:
+    """Inductor 2.11 drops a cast to 16 bits and back, both as a pattern and in its C++ code."""
+    if torch.__version__ >= "2.14":
+        yield
+        return
+    from torch._inductor import config
+    from torch._inductor.codegen.cpp import CppKernel
+
+    kernel: Any = CppKernel
+    remember, kernel.cache_dtype_convert = kernel.cache_dtype_convert, lambda *_: None
+    try:
+        with config.patch(pattern_matcher=False):
+            yield
+    finally:
+        kernel.cache_dtype_convert = remember
 
 
 def cache_folder(name: str) -> Path:
