@@ -6,7 +6,6 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import MethodType
 from typing import Any
 
 from comfy.ldm.modules.attention import BasicTransformerBlock, SpatialTransformer
@@ -15,7 +14,7 @@ from torch import nn
 from ..shape_cache import stock
 from ..shape_cache.chains import Chain, begin_chain, lanes_for
 from ..shape_cache.compiler import REJECTED
-from ..shape_cache.compiler.modules import child_table, shallow_copy
+from ..shape_cache.compiler.modules import child_table, is_class_method, shallow_copy
 from ..shape_cache.discovery import RegionPlan
 from ..shape_cache.run import Run
 
@@ -48,8 +47,8 @@ def call_stack(
     run: Run, plan: RegionPlan, routed: Routed, module: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]
 ) -> Any:
     """ComfyUI's own `forward` runs, on a copy whose blocks are links."""
-    is_own = type(forward) is MethodType and forward.__func__ is SpatialTransformer.forward
-    if not (is_own and all(stock.is_stock(cls, "forward") for cls in _CLASSES) and can_chain(run, plan, module)):
+    is_stock = is_class_method(module, "forward", forward) and all(stock.is_stock(cls, "forward") for cls in _CLASSES)
+    if not (is_stock and can_chain(run, plan, module)):
         with routed():
             return forward(*args, **kwargs)
     with contextlib.ExitStack() as undo:

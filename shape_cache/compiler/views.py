@@ -32,8 +32,8 @@ def with_fewer_views(call: str) -> str:
             sizes, strides = layout
             rows = functools.reduce(lambda left, right: ast.BinOp(left, ast.Mult(), right), sizes.elts[:-1])
             sizes.elts, strides.elts = [rows, sizes.elts[-1]], strides.elts[-2:]
-    buffers = {flow.name_of(node) for node in calls if _is_allocation(node)}
-    idle = [node for node in calls if _viewed_from_start(node) in buffers - {None} and flow.needs(node) == {_ADDRESS}]
+    buffers = {flow.name_of(node) for node in calls if _is_allocation(node)} - {None}
+    idle = [node for node in calls if _viewed_from_start(node) in buffers and flow.needs(node) == {_ADDRESS}]
     for node in idle:
         if isinstance(assignment := flow.parents[node], ast.Assign):
             assignment.value = node.args[0]
