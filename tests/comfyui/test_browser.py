@@ -312,8 +312,7 @@ def test_the_templates_open_as_their_api_twins_and_each_node_has_help(packed, vi
         card = front.page.get_by_test_id(f"template-workflow-Shape Cache {name}")
         expect(card.locator("img").first).not_to_have_js_property("naturalWidth", 0)
         front.page.screenshot(path=tmp_path / "templates.png")
-        card.click()
-        expect(card).to_have_count(0)  # the dialog closes when all is loaded, even if it was opened again since
+        front.open_template(card)
         twin = json.loads((ROOT / "docs" / "workflows" / f"{name.replace(' ', '-')}.json").read_text())
         loader = "(file) => app.graph.getNodeById(1)?.widgets[0].value === file"
         front.page.wait_for_function(loader, arg=twin["1"]["inputs"]["unet_name"])

@@ -90,7 +90,7 @@ class FrontEnd:
 
     def add_from_search(self, text, place):
         """Gives the new node's id."""
-        search = self.page.get_by_role("combobox").last
+        search = self.page.get_by_role("dialog").get_by_role("combobox")  # a node's lists are comboboxes too
         for _ in range(5):  # on a busy machine the two clicks can come too far apart
             self.page.mouse.dblclick(*place)
             with contextlib.suppress(PlaywrightTimeout):
@@ -164,6 +164,21 @@ class FrontEnd:
     def command(self, name):
         """Starts it, and does not wait for the dialog that it may open."""
         self.js("app.extensionManager.command.execute(name)", name=name)
+
+    def open_template(self, card):
+        """Clicks its card. The dialog is closed before the load and again after it, so wait for both."""
+        self.js(
+            """const load = app.loadGraphData;
+            window.templateLoaded = false;
+            app.loadGraphData = async (...values) => {
+              app.loadGraphData = load;
+              await load.apply(app, values);
+              setTimeout(() => (window.templateLoaded = true));
+            };"""
+        )
+        card.click()
+        self.page.wait_for_function("window.templateLoaded")
+        expect(self.page.get_by_role("dialog")).to_have_count(0)
 
     def as_json(self):
         """The workflow as it would be saved, and as it would be queued."""
