@@ -18,14 +18,15 @@ from torch import Tensor, nn
 
 def _fields(octets: Tensor, bits: int, *shape: int) -> Tensor:
     """Bytes as [n, ..., 1, k] give their fields of so many bits as [n, ..., 8 / bits, k], the lowest first."""
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=octets.device)
-    return (octets.unflatten(1, (*shape[:-1], 1, shape[-1])) >> shifts[:, None]) & (2**bits - 1)
+    shifts = torch.arange(0, 8, bits, dtype=torch.int32, device=octets.device)[:, None]
+    masked = octets.unflatten(1, (*shape[:-1], 1, shape[-1])) & (2**bits - 1 << shifts).to(torch.uint8)
+    return masked.float() * ((128 >> shifts).float() * 2**-7)  # a CPU has no instruction that shifts bytes
 
 
 def _five_bits(high: Tensor, low: Tensor) -> Tensor:
     """[n, 2, 2, 8] from 4 bytes with each value's top bit, and 16 with the low nibbles."""
     tops = _fields(high, 1, 2, 2, 1).squeeze(4)
-    return _fields(low, 4, 16).unflatten(2, (2, 8)) | tops << 4
+    return _fields(low, 4, 16).unflatten(2, (2, 8)) + tops * 16
 
 
 def _six_bits(octets: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,7 +42,7 @@ def _six_bits(octets: Tensor) -> tuple[Tensor, Tensor]:
 class Parts:
     """A value is `scale * (integer - zero) + offset`. Those two are halves, perhaps times small integers."""
 
-    integers: Tensor  # uint8
+    integers: Tensor  # in any dtype
     zero: int
     scale: int  # its place among the halves
     scale_factors: Tensor | None = None
@@ -76,9 +77,9 @@ def _q2_k(octets: Tensor) -> Parts:
 
 def _q3_k(octets: Tensor) -> Parts:
     low, high = _fields(octets[:, 96:104], 4, 8), _fields(octets[:, 104:108], 2, 4)
-    factors = (low.reshape(-1, 2, 4, 2, 1) | high.reshape(-1, 2, 4, 2, 1) << 4).int() - 32
+    factors = low.reshape(-1, 2, 4, 2, 1) + high.reshape(-1, 2, 4, 2, 1) * 16 - 32
     tops = _fields(octets[:, :32], 1, 32).unflatten(1, (2, 4))
-    return Parts((_fields(octets[:, 32:96], 2, 2, 32) | tops << 2).unflatten(3, (2, 16)), 4, 54, factors)
+    return Parts((_fields(octets[:, 32:96], 2, 2, 32) + tops * 4).unflatten(3, (2, 16)), 4, 54, factors)
 
 
 def _q4_k(octets: Tensor) -> Parts:
@@ -89,14 +90,14 @@ def _q4_k(octets: Tensor) -> Parts:
 def _q5_k(octets: Tensor) -> Parts:
     scales, minimums = _six_bits(octets[:, 4:16])
     tops = _fields(octets[:, 16:48], 1, 32).unflatten(1, (2, 2, 2))
-    return Parts(_fields(octets[:, 48:], 4, 2, 2, 32) | tops << 4, 0, 0, scales, 1, -minimums)
+    return Parts(_fields(octets[:, 48:], 4, 2, 2, 32) + tops * 16, 0, 0, scales, 1, -minimums)
 
 
 def _q6_k(octets: Tensor) -> Parts:
     low = _fields(octets[:, :128], 4, 2, 64).unflatten(3, (2, 2, 16))
     high = _fields(octets[:, 128:192], 2, 2, 32).unflatten(3, (2, 16)).unflatten(2, (2, 2))
     factors = (octets[:, 192:208].int() ^ 128) - 128
-    return Parts(low | high << 4, 32, 104, factors.unflatten(1, (2, 2, 2, 2, 1)))
+    return Parts(low + high * 16, 32, 104, factors.unflatten(1, (2, 2, 2, 2, 1)))
 
 
 class Format(NamedTuple):
