@@ -11,7 +11,6 @@ from .opaque import Site
 from .views import with_fewer_views
 
 _OPERATION = re.compile(r"^( *)\w+ = operations\[(\d+)\]\(.*$", re.MULTILINE)
-_INPUT_CHECK = re.compile(r"^( *)assert_size_stride\(arg\d+_1, .*$", re.MULTILINE)
 
 
 class Inline(NamedTuple):
@@ -37,6 +36,6 @@ def inlined(
     names = {name: value for inline in inlines if inline for name, value in inline.names} | {"sites": sites}
     if taken := names.keys() & scope.keys():
         raise ImportError(f"Inductor's module has its own {', '.join(taken)}")
-    source = _OPERATION.sub(written_in, _INPUT_CHECK.sub(r"\1pass", call))
+    source = _OPERATION.sub(written_in, call)
     function: Callable[..., Any] = load("shape_cache_program", with_fewer_views(source), scope | names).call
     return function

@@ -59,3 +59,24 @@ def test_only_a_kernel_gets_a_buffer_in_the_place_of_its_view(view, reader, view
     spared = with_fewer_views(source)
     assert load("spared", spared, scope).call(x) == load("whole", source, scope).call(x)
     assert spared.count("strided_view") == views
+
+
+@pytest.mark.parametrize(("result", "dimensions"), [("y.reshape(2, 5, 3)", 2), ("y", 3), ("y.reshape(-1), x", 3)])
+def test_an_input_that_only_linear_layers_read_is_folded_in_the_place_of_its_check(result, dimensions):
+    lines = "assert_size_stride(x, (2, n, 4), (4 * n, 4, 1))", "y = rowwise_linear(x)", f"return {result}"
+    source = "\n    ".join(["def call(x, n):", *lines]).replace("(x", "(arg0_1").replace(" x", " arg0_1")
+    x, weight, seen = torch.randn(2, 5, 4), torch.randn(4, 3), []
+    scope = {"reinterpret_tensor": strided_view, "rowwise_linear": lambda x: seen.append(x.ndim) or x @ weight}
+    expected = load("whole", source, scope | {"assert_size_stride": lambda *_: None}).call(x, 5)
+    torch.testing.assert_close(load("spared", with_fewer_views(source), scope).call(x, 5), expected)
+    assert seen == [3, dimensions]
+
+
+def test_a_buffer_of_statistics_is_taken_over_only_after_its_last_reader():
+    new = "empty_strided((n, 1), (1, 1))"
+    lines = [f"a = {new}", "b = a", f"c = {new}", "cpp_fused_0(b, c)", f"d = {new}", "cpp_fused_0(d, c)"]
+    lines += [f"e = {new}", "cpp_fused_0(e, d)", f"kept = {new}", "cpp_fused_0(kept)", "return kept"]
+    made, seen = [], []
+    scope = {"empty_strided": lambda *_: made.append(0) or len(made), "cpp_fused_0": lambda *given: seen.append(given)}
+    assert load("spared", with_fewer_views("\n    ".join(["def call(n):", *lines])), scope).call(3) == 3
+    assert seen == [(1, 2), (1, 2), (2, 1), (3,)]
