@@ -1,9 +1,11 @@
 """Sets up `.venv` in this folder, then runs the demo, the tests, the checks or the benchmark in it.
 
 usage: python dev.py demo | test [pytest arguments] | check | benchmark [NAME] [arguments] | gpu [PART ...]
+       python dev.py torch [VERSION ...] [-- pytest arguments]
 
-The benchmarks are steps, pipeline, traffic and peers, which all run by default, and library, costs, families, parts
-and store. `gpu` runs the GPU tests and the full-size benchmarks with this Python, and installs nothing.
+The benchmarks are steps, pipeline, traffic and peers, which all run by default, and library, costs, families, parts,
+errors and store. `gpu` runs the GPU tests and the full-size benchmarks with this Python, and installs nothing. `torch`
+runs the core tests on older versions of torch, each in an environment of its own under `.tools`.
 """
 
 from __future__ import annotations
@@ -17,25 +19,36 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).absolute().parent
-BIN = ROOT / ".venv" / ("Scripts" if os.name == "nt" else "bin")
+VENV = ROOT / ".venv"
+BIN = "Scripts" if os.name == "nt" else "bin"
 SOURCES = ("__init__.py", "nodes", "shape_cache", "command.py", "dev.py", "doctor.py")
 WEBUI_SOURCES = ("scripts", "shape_cache_webui")
 MAIN_BENCHMARKS = ("steps", "pipeline", "traffic", "peers")
-BENCHMARKS = (*MAIN_BENCHMARKS, "library", "costs", "families", "parts", "store")
+BENCHMARKS = (*MAIN_BENCHMARKS, "library", "costs", "families", "parts", "errors", "store")
+OLDER_TORCH = ("2.9", "2.11", "2.13")
+CORE_TESTS = ("tests/engine", *(f"tests/comfyui/test_{name}.py" for name in ("node", "patches", "weights")))
 # Hundreds of megabytes of media, which a server starts without.
 UNNEEDED = ("comfyui-workflow-templates", "comfyui-embedded-docs")
 
 
-def run(program: str, *arguments: str, folder: Path = ROOT) -> None:
-    if status := subprocess.run([BIN / program, *arguments], cwd=folder, check=False).returncode:
+def run(program: str, *arguments: str, folder: Path = ROOT, environment: Path = VENV) -> None:
+    if status := subprocess.run([environment / BIN / program, *arguments], cwd=folder, check=False).returncode:
         sys.exit(status)
 
 
-def install(*requirements: str) -> None:
-    if not shutil.which("pip", path=BIN):
-        venv.create(BIN.parent, with_pip=True)
-    print("Installing into .venv; the first time, torch takes a few minutes.", flush=True)
-    run("python", "-m", "pip", "install", "--quiet", "--editable", *requirements)
+def install(*requirements: str, environment: Path = VENV) -> None:
+    if not shutil.which("pip", path=environment / BIN):
+        venv.create(environment, with_pip=True)
+    print(f"Installing into {environment.relative_to(ROOT)}; the first time, torch takes a few minutes.", flush=True)
+    run("python", "-m", "pip", "install", "--quiet", "--editable", *requirements, environment=environment)
+
+
+def test_on_torch(version: str, arguments: list[str]) -> None:
+    environment = ROOT / ".tools" / f"torch-{version}"
+    # From 2.11 on, one torchaudio serves every torch. Before, pip does not match them by itself.
+    audio = [f"torchaudio=={version}.*"] if tuple(map(int, version.split("."))) < (2, 11) else []
+    install(".[dev]", f"torch=={version}.*", *audio, *host_requirements(), environment=environment)
+    run("pytest", "--numprocesses=2", *(arguments or CORE_TESTS), environment=environment)
 
 
 def host_requirements() -> list[str]:
@@ -84,6 +97,10 @@ def main() -> None:
         named = [arguments.pop(0)] if arguments and arguments[0] in BENCHMARKS else []
         for name in named or (["peers"] if arguments else MAIN_BENCHMARKS):
             run("python", f"benchmarks/{name}.py", *arguments)
+    elif command == "torch":
+        end = arguments.index("--") if "--" in arguments else len(arguments)
+        for version in arguments[:end] or OLDER_TORCH:
+            test_on_torch(version, arguments[end + 1 :])
     elif command == "gpu":
         sys.exit(
             subprocess.run([sys.executable, ROOT / "benchmarks" / "on_gpu.py", *arguments], check=False).returncode

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterable
 from http import HTTPStatus
 
-from aiohttp import typedefs, web
+from aiohttp import http_exceptions, typedefs, web
 
 from ..shape_cache.digest import is_digest
 
@@ -59,8 +59,11 @@ async def digests_in(request: web.Request, *names: str) -> list[str]:
     if request.content_type != "application/json":
         raise Refusal(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "The Content-Type must be application/json.")
     data = b""
-    while len(data) <= _LONGEST_BODY and (chunk := await request.content.read(_LONGEST_BODY)):
-        data += chunk
+    try:
+        while len(data) <= _LONGEST_BODY and (chunk := await request.content.read(_LONGEST_BODY)):
+            data += chunk
+    except (web.RequestPayloadError, http_exceptions.HttpProcessingError):
+        raise Refusal(HTTPStatus.BAD_REQUEST, "The body is not encoded as its headers say.") from None
     if len(data) > _LONGEST_BODY:
         raise Refusal(HTTPStatus.BAD_REQUEST, f"The body has more than {_LONGEST_BODY} bytes.")
     try:

@@ -28,6 +28,7 @@ def add_routes(routes: web.RouteTableDef) -> None:
 
 
 async def _status(request: web.Request) -> web.Response:
+    query_of(request)
     more = {"background": builder.to_json(), "store": models.store.status()}
     return web.json_response(report.to_json(models.all()) | more)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -50,10 +49,6 @@ class Catalogue:
         found = self._store.remove_bucket(model_hash, id)
         for cache in self._caches_of(model_hash):
             found |= cache.forget(id)
-        notes = self._store.read_notes(model_hash)
-        if notes.hits.pop(id, None):
-            with contextlib.suppress(OSError):
-                self._store.write_notes(model_hash, notes)
         return found
 
     def _caches_of(self, model_hash: str) -> list[ModelCache]:

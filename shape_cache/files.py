@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import json
 import os
 import secrets
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 # Windows refuses a replace while another process, such as a virus scanner, has either file open.
 _REPLACE_PAUSES = (0.01, 0.05, 0.2)
@@ -42,6 +43,20 @@ def ensure_content(path: Path, data: bytes) -> None:
         if path.read_bytes() == data:
             return
     write_atomically(path, data, durable=False)
+
+
+def read_json(path: Path, limit: int) -> Any:
+    """Raises OSError, or ValueError for a file that is damaged or longer than `limit` bytes."""
+    with open(path, "rb") as file:
+        return parsed_json(file.read(limit))
+
+
+def parsed_json(data: bytes | str) -> Any:
+    """Raises ValueError."""
+    try:
+        return json.loads(data)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 def read_text(path: Path) -> str:

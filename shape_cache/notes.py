@@ -7,6 +7,7 @@ from typing import Any
 
 _KEPT_LABELS = 100
 _KEPT_TIMINGS = 512
+_KEPT_BUCKETS = 256
 
 
 @dataclass
@@ -18,6 +19,10 @@ class Notes:
     hits: dict[str, int] = field(default_factory=dict)  # by bucket id
     regions: dict[str, int] = field(default_factory=dict)  # by scope: how many its jobs have called
     timings: dict[str, list[Any]] = field(default_factory=dict)  # verdicts as in `pacing`, the latest last
+    # By id, the digest of a bucket's key and its conditions. They outlast it, so that its loss can be told.
+    built: dict[str, list[Any]] = field(default_factory=dict)
+    doubted: list[str] = field(default_factory=list)  # the ids of buckets that failed verification on some machine
+    in_job: dict[str, str] = field(default_factory=dict)  # by the digest of a region's key, why no worker can build it
 
     @classmethod
     def from_json(cls, data: Any) -> Notes:
@@ -32,6 +37,9 @@ class Notes:
             for counts in (notes.hits, notes.regions)
         )
         notes.timings = {name: values for name, values in notes.timings.items() if _is_verdict(values)}
+        notes.built = {id: item for id, item in notes.built.items() if _has_types(item, str, list)}
+        notes.doubted = [id for id in notes.doubted if isinstance(id, str)]
+        notes.in_job = {name: why for name, why in notes.in_job.items() if isinstance(why, str)}
         notes.used_at = notes.used_at if 0 <= notes.used_at < 2**40 else 0.0
         return notes
 
@@ -45,9 +53,20 @@ class Notes:
             self.regions[scope] = max(self.regions.get(scope, 0), count)
         for id, count in newer.hits.items():
             self.hits[id] = self.hits.get(id, 0) + count
+        older = {id: item for id, item in self.built.items() if id not in newer.built}
+        self.built = dict([*older.items(), *newer.built.items()][-_KEPT_BUCKETS:])
+        self.doubted = list(dict.fromkeys([*self.doubted, *newer.doubted]))[-_KEPT_BUCKETS:]
+
+    def forget(self, id: str) -> bool:
+        """For a bucket that someone has removed. Whether they knew it."""
+        return any([self.hits.pop(id, None), self.built.pop(id, None)])
+
+
+def _has_types(values: Any, *types: type) -> bool:
+    return isinstance(values, list) and tuple(map(type, values)) == types
 
 
 def _is_verdict(values: Any) -> bool:
-    if not isinstance(values, list) or list(map(type, values)) != [float, float, int, bool, float]:
+    if not _has_types(values, float, float, int, bool, float):
         return False
     return all(0 < value < 2**62 for value in values if type(value) is not bool)

@@ -62,9 +62,13 @@ def start_worker(entry: Path, errors: IO[bytes]) -> subprocess.Popen[bytes]:
 
 
 def kill_worker(worker: subprocess.Popen[bytes]) -> None:
-    if sys.platform != "win32" and worker.returncode is None:
-        with contextlib.suppress(OSError):  # it has no group until it has started up
-            os.killpg(worker.pid, signal.SIGKILL)  # with its compiler
+    """With its compilers, which outlive it if something else has killed it."""
+    with contextlib.suppress(OSError):  # it has no group until it has started up
+        if sys.platform != "win32":
+            os.killpg(worker.pid, signal.SIGKILL)
+        elif worker.poll() is None:
+            command = ["taskkill", "/F", "/T", "/PID", str(worker.pid)]
+            subprocess.run(command, capture_output=True, check=False, creationflags=subprocess.CREATE_NO_WINDOW)
     worker.kill()
     worker.wait()
 

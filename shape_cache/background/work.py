@@ -70,7 +70,7 @@ def answer(request: bytes) -> Answer:
         with order.ambient.casting(), torch.inference_mode(sketch.inference):
             if graphs and make(order, sketch.frame, build=False).trace.digest in graphs:
                 return None
-        with own_inductor_folder(for_triton=True):
+        with own_inductor_folder():
             made, product = produce(order, sketch)
         return product or Setback("unlike", f"in a worker {made.trace.failure}")
     except Exception as error:

@@ -45,10 +45,11 @@ def take_in(store: LocalStore, arguments: argparse.Namespace) -> Answer:
         notes = list(map(_environment_words, environments))
         if arguments.strict and (skipped or any(item["changes"] for item in environments)):
             raise Refusal(" ".join([*skipped, *notes, "Nothing was imported."]), FOUND_FAULT)
-        for model in {member.filename.partition("/")[0] for member in found}:
+        for model in {header.key["model"] for header in headers}:
             store.own_folder(model)
-        new = 0
-        for member in progress([item for item in found if not isinstance(found[item], OtherFormat)], "Importing"):
+        new, others = 0, archive.companions(headers)
+        wanted = [item for item in found if isinstance(found[item], Header) or item.filename in others]
+        for member in progress(wanted, "Importing"):
             new += source.unpack(member, store) and found[member] is not None
     evicted = len(store.tidy(headers))
     lines = [f"Imported {count_words(new, 'bucket')} into {store.folder}; it had {len(headers) - new} already."]

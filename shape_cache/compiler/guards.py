@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import builtins
 import contextlib
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -113,8 +114,10 @@ def result_form(result: Any, outputs: Sequence[Any], frame: Frame) -> Any:
 
 
 def _is_fixed_by_key(file: Path) -> bool:
-    """Torch's code, and Python's own."""
-    return Path(torch.__file__).parent in file.parents or file.parent == Path(contextlib.__file__).parent
+    """Torch's code, and Python's own, which in an embedded Python names files without a folder."""
+    library = Path(contextlib.contextmanager.__code__.co_filename).parent
+    is_pythons = file.parent == library and file.stem in sys.stdlib_module_names
+    return is_pythons or Path(torch.__file__).parent in file.parents
 
 
 def _is_argument(source: Any, frame: Frame, shapes: Shapes) -> bool:

@@ -15,36 +15,52 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
+
 from .. import process
 from ..files import write_atomically
 
-_KEPT_SECONDS = 24 * 3600
+_LOCK = "in-use"
+_KEPT_SECONDS = 24 * 3600  # for what has no lock
+_held: list[filelock.BaseFileLock] = []
 
 
 @contextlib.contextmanager
-def own_inductor_folder(*, for_triton: bool = False) -> Iterator[None]:
-    """Triton tunes after a build, so only a process that does nothing but build may move its folder too."""
+def own_inductor_folder() -> Iterator[None]:
     folder = own_folder()
     with (
         process.cache_folder("TORCHINDUCTOR_CACHE_DIR", folder),
-        process.cache_folder("TRITON_CACHE_DIR", folder / "triton") if for_triton else contextlib.nullcontext(),
+        process.cache_folder("TRITON_CACHE_DIR", folder / "triton"),
     ):
         yield
 
 
 @functools.cache
 def own_folder() -> Path:
-    """One that no other process has written to. Those of earlier days are removed."""
+    """One that no other process has written to. It is locked for as long as this one lives, and pruned after that."""
     try:
-        parent = shared_folder()
-        for old in parent.glob("build-*"):
-            with contextlib.suppress(OSError):
-                if time.time() - old.stat().st_mtime > _KEPT_SECONDS:
-                    shutil.rmtree(old)
-        parent.mkdir(exist_ok=True)
-        return Path(tempfile.mkdtemp(prefix="build-", dir=parent))
+        (parent := shared_folder()).mkdir(exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix="build-", dir=parent))
     except OSError:
-        return Path(tempfile.mkdtemp(prefix="shape-cache-"))
+        folder = parent = Path(tempfile.mkdtemp(prefix="shape-cache-"))
+    lock = filelock.FileLock(folder / _LOCK, thread_local=False)
+    with contextlib.suppress(OSError, NotImplementedError):  # a file system without locks
+        lock.acquire()
+        _held.append(lock)
+    if folder != parent:
+        prune(parent)
+    return folder
+
+
+def prune(parent: Path) -> None:
+    """Removes what ended processes have left. A folder's first minute is spared, in which its lock is taken."""
+    for old in (*parent.glob("build-*"), *parent.glob("k*")):
+        with contextlib.suppress(OSError, NotImplementedError):  # a lock that is held raises the first
+            age, lock = time.time() - old.stat().st_mtime, old / _LOCK
+            if age > (60 if lock.exists() else _KEPT_SECONDS):
+                with filelock.FileLock(lock, timeout=0) if lock.exists() else contextlib.nullcontext():
+                    pass
+                shutil.rmtree(old) if old.is_dir() else old.unlink()
 
 
 def shared_folder() -> Path:

@@ -66,7 +66,8 @@ def load_driver(blob: bytes) -> None:
 
     place, _, library = blob.partition(b"\n")
     key, name = place.decode().split("/")
-    ensure_content(Path(FileCacheManager(key).cache_dir, name), library)
+    with contextlib.suppress(PermissionError):  # on Windows, where one is loaded from there, and so works
+        ensure_content(Path(FileCacheManager(key).cache_dir, name), library)
 
 
 def pack(kernel: Any, config: Any, cache_key: str) -> bytes:

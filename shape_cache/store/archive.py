@@ -7,14 +7,16 @@ import json
 import stat
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import asdict
 from pathlib import Path
 
 from ..amounts import size_words
-from ..bucket import Header
-from ..digest import is_digest
+from ..bucket import Header, install_of
+from ..digest import digest, is_digest
 from ..errors import ShapeCacheError
-from ..files import write_atomically, writing_atomically
+from ..files import parsed_json, write_atomically, writing_atomically
+from ..notes import Notes
 from . import bucket_file, layout
 from .interface import OtherFormat, UnreadableBucket
 from .local import LocalStore
@@ -22,7 +24,6 @@ from .local import LocalStore
 FORMAT = 1
 MANIFEST = "shape-cache-export.json"
 MOST_FILES = 200_000
-_LARGEST_OTHER_FILE = 16 * 10**6
 
 
 class BadArchive(ShapeCacheError):
@@ -38,15 +39,44 @@ def write(path: Path, store: LocalStore, buckets: Iterable[bucket_file.Content])
             headers.append(header)
         if not headers:
             raise BadArchive("There is no intact bucket to export.")
-        ids = {header.id for header in headers}
-        for model in sorted({header.key["model"] for header in headers}):
-            for name in filter(layout.PORTABLE_FILE.fullmatch, layout.names_in(store.folder / model)):
-                stem = Path(name).stem
-                if not name.endswith(layout.SUFFIX) and (stem in ids or not is_digest(stem)):
-                    with contextlib.suppress(FileNotFoundError):
-                        archive.writestr(f"{model}/{name}", (store.folder / model / name).read_bytes())
+        for name in sorted(companions(headers)):
+            with contextlib.suppress(FileNotFoundError), open(store.folder / name, "rb") as source:
+                if (data := _cleaned(name, source.read(_largest(name)))) is not None:
+                    archive.writestr(name, data)
         archive.writestr(MANIFEST, json.dumps({"format": FORMAT, "files": len(archive.namelist())}))
     return headers
+
+
+def companions(headers: Collection[Header]) -> set[str]:
+    """The paths of the small files that go with these buckets. No others are exported or imported."""
+    return {
+        f"{header.key['model']}/{name}"
+        for header in headers
+        for name in (
+            *(layout.NOTES, layout.MODEL_PIN, layout.pin_name(header.id)),
+            layout.runs_name(digest(install_of(header.key))),
+        )
+    }
+
+
+def _largest(name: str) -> int:
+    if name.endswith(layout.SUFFIX):
+        return bucket_file.LARGEST_BYTES
+    return layout.LARGEST_NOTES if name.endswith(layout.NOTES) else layout.LARGEST_COUNT
+
+
+def _cleaned(name: str, data: bytes) -> bytes | None:
+    """What a store would read of a small file, written anew. None for a damaged one, which jobs make again."""
+    if name.endswith(".pin"):
+        return b""
+    try:
+        content = parsed_json(data)
+    except ValueError:
+        return None
+    if name.endswith(layout.NOTES):
+        return json.dumps(asdict(Notes.from_json(content))).encode()
+    count = layout.count_in(content)
+    return None if count is None else json.dumps({"runs": count}).encode()
 
 
 class Archive:
@@ -78,8 +108,9 @@ class Archive:
         model, _, name = member.filename.partition("/")
         content, path = self._content(member), store.own_folder(model) / name
         if isinstance(content, bytes):
-            if is_new := not path.exists():
-                write_atomically(path, content)
+            cleaned = None if path.exists() else _cleaned(name, content)
+            if is_new := cleaned is not None:
+                write_atomically(path, cleaned or b"")
         elif is_new := not store.is_intact(model, content.header.id):
             store.put(content.header, content.data)
         return is_new
@@ -87,7 +118,7 @@ class Archive:
     def _checked_members(self, limit: int | None) -> list[zipfile.ZipInfo]:
         members = [member for member in self._zip.infolist() if member.filename != MANIFEST]
         with self._refusing(f"is not an export: it has no readable {MANIFEST}"):
-            manifest = json.loads(self._bytes(self._zip.getinfo(MANIFEST), _LARGEST_OTHER_FILE))
+            manifest = parsed_json(self._bytes(self._zip.getinfo(MANIFEST), layout.LARGEST_COUNT))
             version = manifest["format"]
         if version != FORMAT:
             raise self._refusal(f"has format {version!r:.20}, and this release reads format {FORMAT}")
@@ -99,8 +130,7 @@ class Archive:
                 raise self._refusal(f"holds {member.filename!r:.80}, which is no path in a store")
             if stat.S_IFMT(member.external_attr >> 16) not in (0, stat.S_IFREG):
                 raise self._refusal(f"holds {member.filename}, which is no plain file")
-            largest = bucket_file.LARGEST_BYTES if name.endswith(layout.SUFFIX) else _LARGEST_OTHER_FILE
-            if member.file_size > largest:
+            if member.file_size > (largest := _largest(name)):
                 raise self._refusal(f"holds {member.filename}, which is larger than {size_words(largest)}")
         total = sum(member.file_size for member in members)
         if limit and total > limit:

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import configparser
 import difflib
-import json
 import math
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,11 +16,14 @@ from pathlib import Path
 from typing import Any
 
 from ..amounts import parse_size
-from ..files import read_text
+from ..files import parsed_json, read_text
 from ..process import Variable, variable
 
 FILE = "shape-cache.conf"
 _SHORTEST_KEY = 32
+_FREE_TEXT = ("remote", "signing_key")
+# A value, and the comment after it. A mark in quotes starts none, as in JSON's strings.
+_COMMENTED = re.compile(r"""((?:^\s*'[^']*'|"[^"]*"|.)*?)(\s+[#;].*)?""")
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ def _key(text: str) -> bytes:
 
 def _options(text: str) -> dict[str, Any]:
     try:
-        return {**json.loads(text)}
+        return {**parsed_json(text)}
     except (TypeError, ValueError):
         raise ValueError("must be a JSON object") from None
 
@@ -92,6 +95,7 @@ def read_config(store: Path, max_size: str = "") -> Config:
     path = Path(named).expanduser() if named else store / FILE
     problems, values = [], dict[str, Any]()
     try:
+        path = _as_saved(path)
         written = _read_file(path, required=bool(named))
     except ValueError as error:
         written = {}
@@ -117,6 +121,25 @@ def read_config(store: Path, max_size: str = "") -> Config:
     return Config(values.get("max_size", Config.max_size), remote, measure=values.get("measure", True))
 
 
+def _as_saved(path: Path) -> Path:
+    """Notepad adds `.txt`, which Windows then hides. Raises ValueError."""
+    other = path.with_name(f"{path.name}.txt") if path.name else path
+    found = [item for item in (path, other) if os.path.isfile(item)]
+    if len(found) > 1:
+        raise ValueError(f"has {other.name} beside it; keep one of the two")
+    return found[0] if found else path
+
+
+def _value_of(text: str, name: str, number: int) -> str:
+    value, comment = _COMMENTED.fullmatch(text).groups("")  # type: ignore[union-attr]
+    if name in _FREE_TEXT and re.match(r"\s+[#;]\S", comment) and not value.strip().endswith(('"', "'")):
+        mark = comment.strip()[0]
+        raise ValueError(
+            f"has a {mark} on line {number} that may start a comment or belong to {name}; put the value in quotes"
+        )
+    return value
+
+
 def _read_file(path: Path, *, required: bool) -> dict[str, str]:
     """Raises ValueError."""
     try:
@@ -128,12 +151,12 @@ def _read_file(path: Path, *, required: bool) -> dict[str, str]:
     written: dict[str, str] = {}
     for number, line in enumerate(lines, 1):
         if line and not line.startswith(("#", ";")):
-            name, mark, value = re.split(r"\s+#", line)[0].partition("=")
+            name, mark, value = line.partition("=")
             name = name.strip().lower().replace("-", "_").removeprefix("shape_cache_")
             if not mark or name not in _SETTINGS:
                 hint = f"{(difflib.get_close_matches(name, _SETTINGS, 1) or ['max_size'])[0]} = ..."
                 raise ValueError(f"has no known setting on line {number}; a line is like `{hint}`")
             if name in written:
                 raise ValueError(f"sets {name} a second time on line {number}")
-            written[name] = value
+            written[name] = _value_of(value, name, number)
     return written

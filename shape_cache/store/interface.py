@@ -60,9 +60,6 @@ class Store(Protocol):
     def touch(self, header: Header) -> None:
         """Puts the bucket last in line for eviction. Never raises."""
 
-    def retire(self, header: Header) -> None:
-        """Removes a bucket that gave a wrong result, wherever this store can. Never raises."""
-
     def status(self) -> dict[str, Any]:
         """For anyone to read: it holds no secret."""
 

@@ -14,9 +14,10 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from ..bucket import Header, Key
-from ..files import write_atomically
+from ..files import parsed_json, read_json, write_atomically
 
 _WORTH_A_FILE = 32  # buckets
+_LARGEST_FILE = 16 * 10**6
 
 Groups = list[tuple[Key, set[str]]]
 
@@ -52,9 +53,9 @@ class KeyIndex:
 
     def _load(self) -> Groups:
         with contextlib.suppress(OSError, KeyError, TypeError, ValueError):
-            data = json.loads(self._path.read_bytes())
+            data = read_json(self._path, _LARGEST_FILE)
             if data["sha256"] == _checksum(data["groups"]):
-                return [(key, set(members)) for key, members in json.loads(data["groups"])]
+                return [(key, set(members)) for key, members in parsed_json(data["groups"])]
         return []
 
     def _save(self) -> None:

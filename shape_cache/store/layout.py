@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..digest import is_digest
 
@@ -14,6 +14,7 @@ SUFFIX = ".safetensors"
 NOTES = "model.json"
 INDEX = "index.json"
 MODEL_PIN = "model.pin"
+LARGEST_NOTES, LARGEST_COUNT = 10**6, 10**3  # bytes
 # What an export holds of a model. The rest can be made again.
 PORTABLE_FILE = re.compile(r"[0-9a-f]{16}\.(safetensors|pin)|runs-[0-9a-f]{16}\.json|model\.(json|pin)")
 TEMPORARY_FILE = re.compile(r"[0-9a-f]{12}\.tmp")
@@ -45,6 +46,16 @@ def own_names(folder: Path) -> list[str]:
 def ids_among(names: list[str]) -> list[str]:
     """With the files that someone has renamed, which are to be reported."""
     return [name.removesuffix(SUFFIX) for name in names if name.endswith(SUFFIX)]
+
+
+def count_in(data: Any) -> int | None:
+    """Of runs, from the content of its file."""
+    count = data.get("runs") if isinstance(data, dict) else None
+    return count if type(count) is int and count >= 0 else None
+
+
+def runs_name(name: str) -> str:
+    return f"runs-{name}.json"
 
 
 def pin_name(id: str | None) -> str:

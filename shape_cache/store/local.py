@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from ..amounts import count_words, size_words
 from ..bucket import Header, Key, install_of
 from ..digest import is_digest
-from ..files import write_atomically
+from ..files import read_json, write_atomically
 from ..notes import Notes
 from . import bucket_file, eviction, layout
 from .config import Config
@@ -83,9 +83,7 @@ class LocalStore:
         return listing
 
     def read(self, header: Header) -> Blobs:
-        blobs = self.load(header.key["model"], header.id).blobs
-        self.touch(header)
-        return blobs
+        return self.load(header.key["model"], header.id).blobs
 
     def load(self, model: str, id: str) -> bucket_file.Content:
         """All of a bucket, checked. It is read in one go, so a replace or an eviction cannot tear it."""
@@ -140,10 +138,6 @@ class LocalStore:
         with contextlib.suppress(OSError):
             os.utime(self.path(header.key["model"], header.id))
 
-    def retire(self, header: Header) -> None:
-        with contextlib.suppress(OSError):  # from a read-only store it is restored, and retired, once a process
-            self.remove_bucket(header.key["model"], header.id)
-
     def status(self) -> dict[str, Any]:
         return {"max_bytes": self.config.max_size, "remote": None, "problems": [*self.config.problems]}
 
@@ -162,6 +156,9 @@ class LocalStore:
     def remove_bucket(self, model: str, id: str) -> bool:
         found = self._unlink(self.own_folder(model) / f"{layout.checked(id)}{layout.SUFFIX}")
         self.pin(model, id, pinned=False)
+        if (notes := self.read_notes(model)).forget(id):
+            with contextlib.suppress(OSError):
+                self.write_notes(model, notes)
         return found
 
     def remove_unchanged(self, entry: Entry) -> bool:
@@ -183,7 +180,7 @@ class LocalStore:
 
     def read_notes(self, model: str) -> Notes:
         try:
-            return Notes.from_json(json.loads((self.folder / model / layout.NOTES).read_bytes()))
+            return Notes.from_json(read_json(self.folder / model / layout.NOTES, layout.LARGEST_NOTES))
         except (OSError, ValueError):
             return Notes()
 
@@ -192,10 +189,9 @@ class LocalStore:
 
     def read_runs(self, model: str, name: str) -> int | None:
         try:
-            count = json.loads(self._runs_path(model, name).read_bytes())["runs"]
-        except (OSError, KeyError, TypeError, ValueError):
+            return layout.count_in(read_json(self._runs_path(model, name), layout.LARGEST_COUNT))
+        except (OSError, ValueError):
             return None
-        return count if type(count) is int and count >= 0 else None
 
     def write_runs(self, model: str, name: str, count: int) -> None:
         # Not durable: this is written after every run, and a lost count is a defined case.
@@ -212,7 +208,7 @@ class LocalStore:
         return folder
 
     def _runs_path(self, model: str, name: str) -> Path:
-        return self.folder / model / f"runs-{name}.json"
+        return self.folder / model / layout.runs_name(name)
 
     def _ids(self, model: str) -> Sequence[str]:
         return layout.ids_among(layout.names_in(self.folder / model))

@@ -39,7 +39,9 @@ class Remote:
         self.config = config
 
     def check(self) -> None:
-        self._listed("")
+        system, root = self._opened
+        if not self._listed("") and "gs" in system.protocol:  # gcsfs does not say which part of a path is missing
+            system.ls(root.partition("/")[0])
 
     def versions(self, install: Key) -> dict[str, str]:
         """By bucket id, a text that changes when the object does."""
@@ -76,11 +78,6 @@ class Remote:
         self._write(f"{_folder(install)}/{_ENVIRONMENT}", json.dumps(install).encode())
         self._write(f"{_folder(install)}/{header.id}{_SUFFIX}", data)
 
-    def delete(self, header: Header) -> None:
-        system, root = self._opened
-        with contextlib.suppress(FileNotFoundError):
-            system.rm_file(f"{root}/{_folder(install_of(header.key))}/{header.id}{_SUFFIX}")
-
     def failure(self, error: BaseException) -> str:
         """In this module's own words. A library's message may hold an address with its password."""
         if isinstance(error, ImportError):
@@ -90,7 +87,7 @@ class Remote:
             cause = "does not answer in time"
         elif isinstance(error, FileNotFoundError):
             cause = "does not exist"
-        elif isinstance(error, PermissionError):
+        elif isinstance(error, PermissionError) or _status(error) in (401, 403):
             cause = "denies access; check the credentials"
         elif isinstance(error, ValueError) and "Protocol not known" in str(error):
             cause = "has a protocol that fsspec does not know"
@@ -129,7 +126,7 @@ class Remote:
             for data in system.cat_ranges(paths, 0, limit + 1, on_error="return"):
                 if isinstance(data, FileNotFoundError):
                     yield None
-                elif isinstance(data, Exception) and "range" not in str(data).lower():
+                elif isinstance(data, Exception) and _status(data) != 416:
                     raise data
                 else:
                     yield data if isinstance(data, bytes) else b""  # S3 has no range of an empty object
@@ -146,7 +143,8 @@ class Remote:
         temporary = f"{folder}/{secrets.token_hex(6)}.tmp"
         try:
             system.pipe_file(temporary, data)
-            system.mv(temporary, path)
+            # On Windows fsspec's move would copy over a file that is there, and a reader could meet half of it.
+            (os.replace if "file" in system.protocol else system.mv)(temporary, path)
         finally:
             with contextlib.suppress(OSError):
                 system.rm_file(temporary)
@@ -164,6 +162,16 @@ def in_thread(work: Callable[[], T]) -> futures.Future[T]:
 
     threading.Thread(target=run, name="Shape Cache remote", daemon=True).start()
     return future
+
+
+def _status(error: BaseException) -> Any:
+    """The HTTP status behind an object store's error. Its text also has the path, so no word in it proves anything."""
+    if isinstance(error, OSError) and str(error).startswith("Forbidden: "):  # gcsfs
+        return 403
+    response = getattr(error.__cause__, "response", None)  # s3fs
+    if isinstance(response, dict):
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return getattr(error, "code", None)
 
 
 def _folder(install: Key) -> str:

@@ -73,12 +73,6 @@ class SharedStore(LocalStore):
             )
         super().write(header, blobs)
 
-    def retire(self, header: Header) -> None:
-        self._held.pop(header.id, None)
-        super().retire(header)
-        if not self.remote.config.read_only:
-            self._uploads.add(header.id, functools.partial(self.remote.delete, header))
-
     def status(self) -> dict[str, Any]:
         config = self.remote.config
         remote = {"url": config.shown_url, "read_only": config.read_only, "uploads": len(self._uploads)}
