@@ -1,4 +1,4 @@
-"""Measures, through a real ComfyUI, each family's builds, its share of compiled calls, and its error against eager."""
+"""Measures, through a real ComfyUI, each family's builds, its compiled share, and its error against eager."""
 
 import argparse
 import math
@@ -16,15 +16,15 @@ def main():
     add_device_arguments(parser)
     parser.add_argument("--only", nargs="+", default=NAMES, choices=NAMES, metavar="FAMILY", help=", ".join(NAMES))
     arguments = parser.parse_args()
-    print("| Family | Builds in the first job | Later jobs | Builds in them | Calls compiled | Largest error |")
+    print("| Family | Builds in the first job | Later jobs | Builds in them | Share compiled | Largest error |")
     print("|---|---|---|---|---|---|")
     with new_server(arguments) as server:
         for family in arguments.only:
             jobs = [submit_checked(server, nodes, math.inf) for nodes in family_jobs(family, dtype=arguments.dtype)]
-            compiled, eager = (sum(job.run[f"{kind}_calls"] for job in jobs) for kind in ("compiled", "eager"))
+            share = min(job.run["compiled_share"] for job in jobs)
             builds = f"{jobs[0].builds} | {len(jobs) - 1} | {sum(job.builds for job in jobs[1:])}"
             error = max(job.difference for job in jobs)
-            print(f"| {family} | {builds} | {compiled / (compiled + eager):.0%} | {error:.0e} |", flush=True)
+            print(f"| {family} | {builds} | {share:.0%} | {error:.0e} |", flush=True)
             for reason in dict.fromkeys(reason for job in jobs for reason in job.run["reasons"]):
                 print(f"    {reason}")
 

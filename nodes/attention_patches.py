@@ -48,8 +48,7 @@ def around(attention: Attention, call: Call) -> Attention:
     """What the block makes of one attention call, under the kinds of patch that this call has."""
 
     def replaced(visit: Visit, tensors: list[Tensor]) -> Tensor:
-        position = visit.state["attention calls"] = visit.state.get("attention calls", -1) + 1
-        patch = _replacement(visit.options, _REPLACED[position])
+        patch = _replacement(visit.options, _REPLACED[visit.attention_calls])
         return patch(*tensors, _unet_options(visit)) if patch else attention(visit, tensors)
 
     def patched(visit: Visit, tensors: list[Tensor]) -> Tensor:
@@ -62,6 +61,11 @@ def around(attention: Attention, call: Call) -> Attention:
         return result
 
     return attention if not are_in(call) else replaced if _is_unet_block(call) else patched
+
+
+def may_be_in(options: dict[str, Any]) -> bool:
+    replaced = options.get("patches_replace", {})
+    return bool(options.get("patches", {}).get(_OUTPUT) or any(map(replaced.get, _REPLACED)))
 
 
 def are_in(call: Call) -> bool:

@@ -21,12 +21,14 @@ from . import weights
 _settings = operator.attrgetter("stride", "padding", "dilation", "groups")
 
 
-def add_biases_in_graph(graph: fx.GraphModule) -> None:
+def add_biases_in_graph(device: torch.device, graph: fx.GraphModule) -> None:
     for node in list(graph.graph.nodes):
         arguments: list[Any] = list(node.args)
         if kind_of(node) != "layer" or arguments[5] or not _is_convolution(node):  # that argument is its autocast
             continue
         if any(kind_of(user) or user.op == "output" for user in node.users):  # there is no kernel after it
+            continue
+        if device.type == "cpu" and value_of(node).dtype.itemsize < 4:  # there torch rounds only the sum
             continue
         with graph.graph.inserting_before(node):
             call = graph.graph.call_function

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from comfy import cli_args, model_management, model_prefetch, ops
 from comfy.ldm.modules import attention as comfy_attention
-from torch import nn
+from torch import fx, nn
 
 from ..shape_cache.call import Call
 from ..shape_cache.compiler import Inline, Operation, Site, Tuning
@@ -28,6 +29,7 @@ from . import (
     convolutions,
     direct,
     layouts,
+    paging,
     patches,
     plain_attention,
     rope,
@@ -45,7 +47,8 @@ class ComfyHost(Host):
         return super().ingredients() | ({"comfy-kitchen": version} if version else {})
 
     def tuning(self, device: torch.device) -> Tuning:
-        rewrites = [activations.keep_with_their_layers, convolutions.add_biases_in_graph]
+        rewrites: list[Callable[[fx.GraphModule], None]] = [activations.keep_with_their_layers]
+        rewrites.append(functools.partial(convolutions.add_biases_in_graph, device))
         if device.type == "cuda":
             rewrites.append(layouts.store_queries_by_token)
         return Tuning(rope.decompositions() if device.type == "cpu" else {}, rewrites)
@@ -60,6 +63,7 @@ class ComfyHost(Host):
         weights.disguise(stand_in, device)
 
     is_patched = staticmethod(weights.is_patched)
+    has_effects = staticmethod(weights.has_effects)
     code_of = staticmethod(weights.code_of)
     weights = staticmethod(weights.of_norm)
     options_state = staticmethod(names_in)
@@ -88,8 +92,11 @@ class ComfyHost(Host):
     def unpatched_layer(self, layer: nn.Module) -> dict[str, Any]:
         return weights.unpatched(layer)
 
-    def can_repeat(self, layer: nn.Module) -> bool:
-        return not weights.is_patched_in_place(layer)
+    rewinder = staticmethod(paging.rewinder)
+    check_cancel = staticmethod(model_management.throw_exception_if_processing_interrupted)
+
+    def has_attention_patches(self, options: Any) -> bool:
+        return isinstance(options, dict) and attention_patches.may_be_in(options)
 
     def check(self, call: Call, scope: str) -> None:
         model_management.throw_exception_if_processing_interrupted()

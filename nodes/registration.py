@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 from comfy import model_management
 from comfy_api.latest import ComfyExtension, io
@@ -24,7 +25,7 @@ class ShapeCacheExtension(ComfyExtension):
             add_routes(server.routes)
             serve_web_files(server.app)
             jobs.follow(server.prompt_queue)
-            schedule.follow(server.prompt_queue, _use_idle_time)
+            schedule.follow(server.prompt_queue, _idle_work)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [
@@ -36,9 +37,9 @@ class ShapeCacheExtension(ComfyExtension):
         ]
 
 
-def _use_idle_time() -> bool:
+def _idle_work() -> Callable[[], None] | None:
     _prepare_restores()
-    return builder.use_idle_time()
+    return builder.idle_work()
 
 
 @functools.cache

@@ -22,9 +22,9 @@ CAST_FORWARD = "forward_comfy_cast_weights"
 _METHODS = (*CALL_METHODS, CAST_FORWARD)
 CONVOLUTION_METHODS = (CAST_FORWARD, "_conv_forward")  # a norm has the first
 _PLAIN = (*PLAIN_TENSORS, type(None))
-_PAGED_LORAS = ("weight_lowvram_function", "bias_lowvram_function")
+PAGED_LORAS = ("weight_lowvram_function", "bias_lowvram_function")
 # What dynamic VRAM keeps on a layer. It leads to the weights, and to the whole model's pinned memory.
-_PAGING = ("_v", "_v_weight", "_v_bias", "_v_signature", "_prefetch", "_pins", "_pin_state", *_PAGED_LORAS)
+_PAGING = ("_v", "_v_weight", "_v_bias", "_v_signature", "_prefetch", "_pins", "_pin_state", *PAGED_LORAS)
 
 
 def stand_in(layer: nn.Module) -> type[nn.Module]:
@@ -161,14 +161,10 @@ def unpatched(layer: Any) -> dict[str, Any]:
     if isinstance(weight, Tensor) and (isinstance(weight, ops.QuantizedTensor) or weight.dtype.itemsize == 1):
         # With a weight function the layer does not quantise its input, which would magnify rounding differences.
         kept["weight_function"].append(lambda same: same)
-    return {**kept, **dict.fromkeys(_PAGED_LORAS)} if is_patched_in_place(layer) else kept
+    return kept
 
 
-def is_patched_in_place(layer: nn.Module) -> bool:
-    """A prefetched layer that found no room in VRAM adds its LoRA to one buffer, again in each call."""
-    prefetch = getattr(layer, "_prefetch", None)
-    return (
-        prefetch is not None
-        and prefetch["signature"] is None
-        and any(getattr(layer, name, None) for name in _PAGED_LORAS)
-    )
+def has_effects(layer: Any) -> bool:
+    """A LoRA has none."""
+    functions = (*layer.weight_function, *layer.bias_function)
+    return is_patched(layer) or not all(getattr(function, "is_lowvram_patch", False) for function in functions)

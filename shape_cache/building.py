@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import logging
+from concurrent import futures
 
+import torch
+
+from .background import aside
 from .background.request import Request
 from .background.sketch import Sketch
 from .call import Call
@@ -11,7 +16,9 @@ from .compiler import Trace, unbacked_obstacle
 from .doctor import build_obstacle, store_problem
 from .errors import Frozen, Miss, OverLimit, Queued, summary
 from .families import SHARED_BY_BATCH, argument_of
+from .healing import is_outdated, thaw_for_a_loss
 from .making import Made, Order, make
+from .model import ModelCache
 from .reasons import why_not_warm
 from .region import SPARE_TRACES, Bucket, Region
 from .run import Run
@@ -26,6 +33,8 @@ def build(run: Run, region: Region, call: Call) -> None:
     if failure := next((trace.failure for trace in known if trace.failure), None) or next(retired, None):
         raise Miss(failure)
     own = known[0] if known else None
+    if run.frozen and not region.trace_failure(call):
+        thaw_for_a_loss(run, region, call)
     if run.frozen:
         why = why_not_warm(run, region, call, own)
         why = why or ("it is still being built" if run.awaits_builds else "nothing has been built for it")
@@ -35,9 +44,10 @@ def build(run: Run, region: Region, call: Call) -> None:
         _check_machine(call)
     if failure := region.trace_failure(call):
         raise Miss(failure)
-    if sum(not bucket.header.favourite for bucket in region.buckets) >= run.settings.max_graphs and not run.favours(
-        region
-    ):
+    counted, limit = [bucket for bucket in region.buckets if not bucket.header.favourite], run.settings.max_graphs
+    if len(counted) >= limit:
+        limit += sum(is_outdated(run, bucket, call) for bucket in counted)
+    if len(counted) >= limit and not run.favours(region):
         own = own or (_trace_for_reason(run, region, call) if in_job else None)
         reason = f"it has reached max_graphs ({run.settings.max_graphs}), and {why_not_warm(run, region, call, own)}"
         raise OverLimit(reason, own.steps if own else None)
@@ -46,7 +56,7 @@ def build(run: Run, region: Region, call: Call) -> None:
     if problem := store_problem(run.model.store.folder):
         run.note(problem)
     if not in_job:
-        run.note(f"{region.name} was built in the job: {_queue(run, region, call, own)}.")
+        run.note(f"{region.name} was built in the job: {_queue(run, region, call, own, limit)}.")
         _check_machine(call)
     _build_now(run, region, call, known)
 
@@ -56,10 +66,11 @@ def _check_machine(call: Call) -> None:
         raise Miss(f"it cannot be built here: {obstacle}")
 
 
-def _queue(run: Run, region: Region, call: Call, own: Trace | None) -> str:
+def _queue(run: Run, region: Region, call: Call, own: Trace | None, limit: int) -> str:
     """Raises Queued, or says why the job has to build it."""
-    if region.in_job_because:
-        return region.in_job_because
+    if why := region.in_job_because or run.model.take_left_build(region):
+        region.in_job_because = why
+        return why
     if refusal := run.builder.refusal(region, call.device):
         raise Miss(refusal)
     frame = call.shared_frame
@@ -71,7 +82,7 @@ def _queue(run: Run, region: Region, call: Call, own: Trace | None) -> str:
     if sketch.obstacle and not run.builder.schedule.has_idle_time:
         return sketch.obstacle
     missed = frozenset([*(bucket.header.id for bucket in region.buckets), *run.model.unusable])
-    about = call.signature, call.circumstances, run.began, missed, run.settings.max_graphs
+    about = call.signature, call.circumstances, run.began, missed, limit
     run.builder.submit(Request(run.model, region, run.queued(), _order(run, region, call), sketch, *about))
     why = why_not_warm(run, region, call, own)
     raise Queued(Queued.WORDS + (f", because {why}" if why else ""))
@@ -109,13 +120,37 @@ def _trace_for_reason(run: Run, region: Region, call: Call) -> Trace | None:
 def _make(run: Run, region: Region, call: Call, *, build: bool) -> Made:
     order = _order(run, region, call)
     try:
-        made = make(order, call.frame, build=build)
+        made = (
+            _make_aside(run, order, call) if build and call.host.check_cancel else make(order, call.frame, build=build)
+        )
     except Miss as miss:
         region.remember_trace_failure(call, str(miss))
         raise
     if order.unbacked and not made.order.unbacked and not made.trace.failure:
         region.backed_because = made.order.backed_because
     return made
+
+
+def _make_aside(run: Run, order: Order, call: Call) -> Made:
+    """After a cancel the build goes on until the next job, and is kept if it ends."""
+    inference = torch.is_inference_mode_enabled()
+
+    def work() -> Made:
+        with order.ambient.entered(inference):
+            return make(order, call.frame)
+
+    future = aside.start(work)
+    try:
+        aside.wait_for(future, call.host.check_cancel or bool)
+    except BaseException:
+        future.add_done_callback(functools.partial(_keep_orphan, run.model))
+        raise
+    return future.result()
+
+
+def _keep_orphan(model: ModelCache, future: futures.Future[Made]) -> None:
+    if not (future.cancelled() or future.exception()) and (made := future.result()).built:
+        model.keep(made.header(), made.blobs())
 
 
 def _order(run: Run, region: Region, call: Call) -> Order:
@@ -127,7 +162,7 @@ def _order(run: Run, region: Region, call: Call) -> Order:
         *(region.key, region.name, call.host, run.policy_for(region), call.ambient, call.shapes),
         *(call.scratch(run.settings.scope), unbacked, obstacle, run.meter.workload if region.is_block else None),
         favourite=run.favours(region),
-        exact_rounding=not region.is_block,
+        is_block=region.is_block,
     )
 
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .architecture import methods
 from .compiler import Frame
+from .compiler.devices import portable
 from .compiler.modules import has_global_hooks, has_hooks
 from .coverage import Shapes
 from .environment import Ambient
@@ -59,6 +61,8 @@ class Call:
         self.host.check(self, scope)
         if has_global_hooks():
             raise Miss("a patch runs inside it (a hook on all modules)")
+        if any(isinstance(part, nn.Dropout) and part.training and part.p for part in self.block.modules()):
+            raise Miss("it draws random numbers for a dropout; call the model's eval()")
         if not self.tensors:
             raise Miss("it was called without a tensor")
         for name, tensor in self.tensors.items():
@@ -83,8 +87,8 @@ class Call:
         sizes = {f"{name}:{index}": size for name, t in self.tensors.items() for index, size in enumerate(t.shape)}
         return Shapes(
             tensors={
-                name: f"a {tensor.ndim}-d {str(tensor.dtype).removeprefix('torch.')} tensor on {tensor.device}"
-                for name, tensor in self.tensors.items()
+                name: f"a {t.ndim}-d {str(t.dtype).removeprefix('torch.')} tensor on {portable(t.device)}"
+                for name, t in self.tensors.items()
             },
             values={name: repr(leaf) for name, leaf in self.leaves.items() if isinstance(leaf, VALUES)},
             sizes={**sizes, **{name: leaf for name, leaf in self.leaves.items() if type(leaf) is int}},
@@ -97,12 +101,17 @@ class Call:
         def switches(values: dict[str, Any]) -> tuple[Any, ...]:
             return tuple((name, value) for name, value in values.items() if value is None or type(value) in (bool, str))
 
-        parts = tuple(
-            (_code_of(self.forward if part is self.block else part.forward), has_hooks(part), switches(vars(part)))
-            for part in self.block.modules()
-            if not self.host.manages(part)
-        )
-        return parts, tuple(self.shapes.tensors.items()), switches(self.leaves), tuple(self.options or ())
+        def helpers(values: dict[str, Any]) -> tuple[Any, ...]:
+            """Such as an attention processor."""
+            called = ((name, value) for name, value in values.items() if callable(value) and name != "forward")
+            return tuple((name, _code_of(value), switches(getattr(value, "__dict__", {}))) for name, value in called)
+
+        own = [part for part in self.block.modules() if not self.host.manages(part)]
+        forwards = [_code_of(self.forward if part is self.block else part.forward) for part in own]
+        parts = *forwards, *((has_hooks(part), switches(vars(part)), helpers(vars(part))) for part in own)
+        code = frozenset(method.__code__ for cls in set(map(type, own)) for method in methods(cls))
+        arguments = tuple(self.shapes.tensors.items()), switches(self.leaves), helpers(self.leaves)
+        return parts, code, arguments, tuple(self.options or ())
 
     def scratch(self, scope: str) -> str | None:
         """The argument that the graph may store to. A whole model writes its options for its own blocks only."""
@@ -157,6 +166,16 @@ class Call:
         names |= {("kwargs", name): name for name in kwargs}
         return Frame(self.twin.module, args, kwargs, tensors, names, self.shapes.sizes)
 
+    def result_from(self, frame: Frame, result: Any, overwritten: Iterable[str]) -> Any:
+        """The block's result and its effect on the caller's tensors, from those on a frame's."""
+        for name in overwritten:
+            if frame.tensors[name].data_ptr() != self.tensors[name].data_ptr():  # the frame had a copy
+                self.tensors[name].copy_(frame.tensors[name])
+            elif not self.tensors[name].is_inference():
+                torch.autograd.graph.increment_version(self.tensors[name])
+        originals = {id(frame.tensors[name]): tensor for name, tensor in self.tensors.items()}
+        return map_leaves(result, "", lambda _, leaf: originals.get(id(leaf), leaf))
+
     def _replace(
         self, replace: Callable[[str, Tensor], Tensor], sizes: dict[str, int], options: Any
     ) -> tuple[tuple[Any, ...], dict[str, Any], dict[str, Tensor]]:
@@ -181,7 +200,8 @@ def _resized(value: Any, size: int | None) -> Any:
 
 
 def _code_of(forward: Callable[..., Any]) -> Hashable:
-    return getattr(forward, "__code__", None) or type(forward).__qualname__
+    called = forward if hasattr(forward, "__code__") else type(forward).__call__
+    return type(forward).__qualname__, getattr(called, "__code__", None)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -58,7 +58,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
     gpus = (kind for kind in ("cuda", "xpu", "mps") if getattr(torch, kind).is_available())
     device = torch.device(arguments.device or next(gpus, "cpu"))
-    result = doctor.examine(device, chosen_store(arguments.store))
+    result = doctor.examine(device, chosen_store(arguments.store), trial=True)
     if arguments.json:
         print(json.dumps(result, indent=2))
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ class Plan:
     model_name: str
     code_hash: str
     regions: tuple[RegionPlan, ...]
+    share: float  # of the weights in its stacks of blocks, those that are in a region
 
 
 def discover(model: nn.Module, host: Host, scope: str) -> Plan:
@@ -48,7 +50,26 @@ def discover(model: nn.Module, host: Host, scope: str) -> Plan:
         name = type(block).__name__
         regions.append(RegionPlan(id, f"{name} at {path}" if names[name] > 1 else name, name, tuple(group)))
     code = code_hash([block for _, block in firsts], host)
-    return Plan(model_hash(model, host), type(model).__name__, code, tuple(regions))
+    return Plan(model_hash(model, host), type(model).__name__, code, tuple(regions), _share(model, blocks, host))
+
+
+def _share(model: nn.Module, blocks: dict[str, nn.Module], host: Host) -> float:
+    """Convolutions count only inside a region: by themselves they have nothing to gain."""
+    chosen = {part for block in blocks.values() for _, part in parts(block, host)}
+    members = (member for _, part in parts(model, host) if isinstance(part, _LISTS) for member in part.children())
+    stacked = {part for member in members if not _is_single_layer(member, host) for _, part in parts(member, host)}
+    inside = sum(_weights(part, host) for part in chosen)
+    left = sum(_weights(part, host) for part in stacked - chosen if not hasattr(part, "kernel_size"))
+    return inside / (inside + left) if inside else 1.0
+
+
+def _weights(module: nn.Module, host: Host) -> int:
+    """By a managed layer's sizes, since its weight may be packed."""
+    if not host.manages(module):
+        return sum(weight.numel() for weight in module.parameters(recurse=False))
+    sizes = vars(host.described(module))
+    inputs, outputs = (sizes.get(f"{side}_features") or sizes.get(f"{side}_channels", 0) for side in ("in", "out"))
+    return int(inputs * outputs * math.prod(sizes.get("kernel_size", ())))
 
 
 def vae_blocks(model: nn.Module, host: Host, scope: str) -> dict[str, nn.Module] | None:

@@ -12,7 +12,7 @@ from .building import build
 from .call import Call
 from .compiler import REJECTED
 from .discovery import RegionPlan
-from .errors import Miss, Unrepeatable
+from .errors import Interrupted, Miss, Unrepeatable
 from .execution import run_live
 from .lanes import take_lane
 from .pacing import place_of
@@ -55,7 +55,7 @@ def _decide(
     kwargs: dict[str, Any],
     objection: str | None,
 ) -> Any:
-    region = call = None
+    region = call = finish = None
     try:
         lanes = None if objection else run.lanes.get(plan.id)
         if lanes and (result := take_lane(run, lanes, block, forward, args, kwargs)) is not REJECTED:
@@ -69,6 +69,9 @@ def _decide(
         if isinstance(error, Unrepeatable) or run.model.host.must_raise(error):
             raise
         run.missed(plan.name, error, region, call)
+        finish = error.finish if isinstance(error, Interrupted) else None
+    if finish:
+        return finish()
     call = None  # it may hold copies of the arguments
     try:
         return forward(*args, **kwargs)

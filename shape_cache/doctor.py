@@ -24,11 +24,12 @@ from .machine import OLDEST_TORCH, minor_version
 from .process import variable
 from .store.config import read_config
 from .store.remote import Remote, in_thread
+from .trial import trial_failure
 
 log = logging.getLogger("shape_cache")
 
 _TRITON_DEVICES = ("cuda", "xpu")
-_TRITON_OF_TORCH = {(2, 9): "3.5", (2, 14): "3.8"}  # for wheels that do not name theirs
+_TRITON_OF_TORCH = {(2, 9): "3.5", (2, 10): "3.6", (2, 11): "3.6", (2, 14): "3.8"}  # for wheels that do not name theirs
 _LOW_SPACE = 256 * 2**20
 
 
@@ -42,22 +43,26 @@ class Finding:
         return f"{self.text}; {self.fix}" if self.fix else self.text
 
 
-def examine(device: torch.device, store: Path) -> dict[str, Any]:
-    """All findings, as the command's `--json` and the doctor route give them."""
-    findings = [*build_findings(device), store_finding(store), *_setting_findings(store)]
+def examine(device: torch.device, store: Path, *, trial: bool = False) -> dict[str, Any]:
+    """All findings, as the command's `--json` and the doctor route give them. A `trial` takes some seconds."""
+    findings = build_findings(device, is_strict=True)
+    if trial and not any(finding.fix for finding in findings):
+        findings.append(_trial(device))
+    findings += [store_finding(store), *_setting_findings(store)]
     healthy = not any(finding.fix for finding in findings)
     return {"device": str(device), "ok": healthy, "findings": list(map(asdict, findings))}
 
 
-def build_findings(device: torch.device) -> list[Finding]:
-    """Everything that a build for this device depends on."""
+def build_findings(device: torch.device, *, is_strict: bool = False) -> list[Finding]:
+    """Everything that a build for this device depends on. Only if `is_strict` does what may still work count."""
     if device.type == "cpu":
         return [_torch(), _cpp_compiler(), _python_headers()]
     if device.type not in _TRITON_DEVICES:
         text = f"Shape Cache cannot build for {device.type} devices"
         return [_torch(), Finding("device", text, "bypass the Compile node on this machine")]
     # Triton compiles one small C module. On Windows it brings a compiler of its own for that.
-    return [_torch(), _gpu(device), _triton(), *([] if _system() == "Windows" else [_c_compiler()]), _python_headers()]
+    compiler = [] if _system() == "Windows" else [_c_compiler()]
+    return [_torch(), _gpu(device), _triton(is_strict), *compiler, _python_headers()]
 
 
 def build_obstacle(device: torch.device) -> str | None:
@@ -110,6 +115,12 @@ def _setting_findings(folder: Path) -> list[Finding]:
     return [Finding("remote", config.remote.shown_url + ", read-only" * config.remote.read_only)]
 
 
+def _trial(device: torch.device) -> Finding:
+    if failure := trial_failure(device):
+        return Finding("build", f"a tiny kernel does not work: {failure}", "correct what that message names")
+    return Finding("build", "a tiny kernel was built and ran")
+
+
 def _torch() -> Finding:
     text = f"torch {torch.__version__} on Python {platform.python_version()}"
     if minor_version(torch.__version__) < OLDEST_TORCH:
@@ -147,14 +158,15 @@ def _c_compiler() -> Finding:
 
 def _python_headers() -> Finding:
     folders = [Path(sysconfig.get_path("include")), Path(sysconfig.get_config_var("INCLUDEPY") or "")]
-    if found := next((folder for folder in folders if (folder / "Python.h").is_file()), None):
+    found = next((folder for folder in folders if (folder / "Python.h").is_file()), None)
+    if found and (_system() != "Windows" or any(Path(sys.base_prefix, "libs").glob("python3*.lib"))):
         return Finding("headers", str(found))
     version = "{}.{}".format(*sys.version_info)
     if _system() == "Windows":  # ComfyUI's portable Python comes without them
         fix = f"copy the folders include and libs from a full Python {version} into {sys.base_prefix}, and restart"
     else:
         fix = _install(f"python{version}-dev", f"python{version}-devel", "python")
-    return Finding("headers", "Python's header files are missing", fix)
+    return Finding("headers", f"Python's {'library' if found else 'header'} files are missing", fix)
 
 
 def _gpu(device: torch.device) -> Finding:
@@ -169,7 +181,7 @@ def _gpu(device: torch.device) -> Finding:
     return Finding("device", f"{device} ({name})")
 
 
-def _triton() -> Finding:
+def _triton(is_strict: bool) -> Finding:
     name, wanted = _wanted_triton()
     requirement = f'"{name}=={wanted}.*"' if wanted else name
     index = "" if name in ("triton", "triton-windows") else ", with the index that torch came from,"
@@ -183,6 +195,9 @@ def _triton() -> Finding:
         )
     if not toolchain.can_use_triton():
         return Finding("Triton", f"torch cannot use Triton {triton.__version__}", fix)
+    if is_strict and wanted and _system() == "Windows" and minor_version(triton.__version__) != minor_version(wanted):
+        # There pip does not match the two, and takes the newest.
+        return Finding("Triton", f"Triton {triton.__version__} is not the {wanted} that this torch needs", fix)
     return Finding("Triton", f"Triton {triton.__version__}")
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
 from .bucket import STATE_INGREDIENTS, Key
 from .compiler import matmul_precision
+from .compiler.devices import portable
 from .machine import instruction_sets, interpreter
 
 
@@ -35,15 +37,22 @@ class Ambient(NamedTuple):
             torch.are_deterministic_algorithms_enabled(),
         )
 
-    def casting(self) -> contextlib.AbstractContextManager[Any]:
-        """Its autocast, for a build that is made outside the call."""
-        return torch.autocast(self.device.type, self.autocast) if self.autocast else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def entered(self, inference: bool) -> Iterator[None]:
+        """What of it belongs to a thread, for a build that is made outside the call."""
+        is_gpu = self.device.type in ("cuda", "xpu")
+        with (
+            torch.get_device_module(self.device).device(self.device) if is_gpu else contextlib.nullcontext(),
+            torch.autocast(self.device.type, self.autocast) if self.autocast else contextlib.nullcontext(),
+            torch.inference_mode(inference),
+        ):
+            yield
 
     def machine(self) -> Key:
         """What belongs to the install. A model with no bucket for it has to warm up afresh."""
         key = {"torch": str(torch.__version__), **interpreter()}
         if self.device.type == "cpu":
-            return {**key, "device": _cpu(), "thread count": str(self.threads)}
+            return {**key, "device": _cpu()}
         return {**key, "device": _accelerator(self.device), "Triton": _triton()}
 
     def state(self) -> Key:
@@ -57,6 +66,11 @@ class Ambient(NamedTuple):
         return dict(zip(STATE_INGREDIENTS, values, strict=True))
 
 
+def for_threads(key: Key, threads: int) -> Key:
+    """The key of a stored CPU bucket whose kernels have their number of threads written in."""
+    return {**key, "thread count": str(threads)}
+
+
 @functools.cache
 def _cpu() -> str:
     return f"cpu ({torch.backends.cpu.get_cpu_capability()}, instruction sets {instruction_sets()})"
@@ -64,9 +78,8 @@ def _cpu() -> str:
 
 @functools.cache
 def _accelerator(device: torch.device) -> str:
-    """With the index, because generated GPU code names its device."""
     name = getattr(getattr(torch, device.type, None), "get_device_name", None)
-    return f"{device} ({name(device)})" if name else str(device)
+    return f"{portable(device)} ({name(device)})" if name else str(portable(device))
 
 
 @functools.cache

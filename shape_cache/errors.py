@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from .trie import Step
 
@@ -24,11 +25,19 @@ class MissError(ShapeCacheError, RuntimeError):
 
 
 class Unrepeatable(ShapeCacheError, RuntimeError):
-    """A bucket failed in the middle of a block that would give a wrong result if it ran again."""
+    """A bucket failed after it had begun to overwrite a block's input, so only the whole step can be run again."""
 
 
 class Miss(Exception):
     """A call cannot run compiled. Dispatch catches this and reports its message as the reason."""
+
+
+class Interrupted(Miss):
+    """Its bucket has failed after a patch had run. `finish` gives the block's result without running that again."""
+
+    def __init__(self, reason: str, finish: Callable[[], Any]) -> None:
+        super().__init__(reason)
+        self.finish = finish
 
 
 class NotWarm(Miss):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 import torch
@@ -13,10 +12,8 @@ from .errors import Miss
 from .failures import explained, failed, retire
 from .lanes import open_lane, take_lane
 from .layout import overlap
-from .leaves import map_leaves
-from .making import blobs_of
-from .model import refused_by_store
-from .region import Bucket, Region
+from .region import SPARE_TRACES, Bucket, Region
+from .resuming import Journal
 from .run import Run
 from .serving import Visit, operations_for, owners_for
 from .stash import Stash
@@ -47,7 +44,7 @@ def run_live(run: Run, region: Region, call: Call) -> Any:
 
 def _bind(run: Run, bucket: Bucket, binding: Binding) -> None:
     """So that no later process has to trace. The others stay, for other workflows and for workers not yet updated."""
-    bucket.bindings = [binding, *bucket.bindings]
+    bucket.bindings = [binding, *bucket.bindings][: 2 * SPARE_TRACES]
     with run.meter.waiting():
         run.model.add_binding(bucket.header, binding)
 
@@ -57,19 +54,26 @@ def _use(run: Run, region: Region, bucket: Bucket, program: Program, way: Way, c
         raise Miss(run.failed_buckets[bucket])
     if not way.accepts(call.shared_frame):
         return REJECTED
+    if way.numbers and way.numbers not in bucket.numbers:
+        with run.unrecorded():
+            bucket.keep_numbers(way.numbers, call.device)
+    program = program.with_numbers(bucket.numbers.get(way.numbers))
     overwritten = {name: call.tensors[name] for name in way.overwrites.inputs.values()}
     for name, tensor in overwritten.items():
         if shared := [other for other, its in call.tensors.items() if its is not tensor and overlap(tensor, its)]:
             raise Miss(f"it overwrites {name}, which shares memory with {shared[0]}")
     # An unbacked graph was traced as if the batch were not 1, so batch 1 gets a check of its own.
     is_checked = (call.batch == 1) in bucket.verified or bucket in run.unverified_buckets
-    if run.settings.verify and region.is_block and not is_checked:  # a weight is compared with the host's instead
+    # A weight is compared with the host's instead.
+    if region.is_block and not is_checked and (run.settings.verify or run.model.doubts(bucket.header)):
         _verify(run, region, bucket, program, way, call)
     # Even the last kernels can fail at sizes that they have never met.
     is_new = call.signature not in bucket.proven and not call.is_captured
     operations = operations_for(program.sites, call, run)
     may_be_quick = not (run.warming or torch.is_grad_enabled() or call.is_captured)
-    lane = open_lane(run, region, bucket, way, call, operations) if may_be_quick and isinstance(way, Binding) else None
+    lane = None
+    if may_be_quick and isinstance(way, Binding):
+        lane = open_lane(run, region, bucket, program, way, call, operations)
     if lane and not (is_new or bucket.unsaved):
         call.drop_frame()
         result = take_lane(run, [lane], call.block, call.forward, call.args, call.given_kwargs)
@@ -77,17 +81,25 @@ def _use(run: Run, region: Region, bucket: Bucket, program: Program, way: Way, c
             note_served(run, region, bucket, call)
             return result
     stash = Stash(overwritten) if is_new else None
+    journal, visit = Journal(call.host, may_wait=is_new), Visit(call.block, call.options, call.args, call.kwargs)
+    owners = owners_for(program.sites, call)
+    if (
+        is_new
+        or call.host.has_attention_patches(call.options)
+        or any(map(call.host.has_effects, call.twin.layers.values()))
+    ):
+        operations = journal.watching(program.sites, operations, owners, call.options)
     try:
-        # Triton kernels are tuned at their first launch.
-        with run.unrecorded() if bucket.unsaved and not bucket.verified else contextlib.nullcontext():
-            result = _execute(program, operations, way, call)
+        result = _execute(program, operations, way, call, visit)
     except Exception as error:
         if stash:
             stash.put_back(overwritten)
-        raise failed(run, region, bucket, call, error, can_undo=is_new or not overwritten) from None
+        journal.add_failure(error, visit)
+        raise failed(run, region, bucket, call, error, journal, [*overwritten], is_undone=is_new) from None
     bucket.prove(call)
     if bucket.unsaved:
-        _save(run, region, bucket, program)
+        with run.meter.waiting(), run.doing("storing", region):
+            run.save(bucket)
     note_served(run, region, bucket, call)
     bucket.hits += 1
     if region.is_block:
@@ -99,14 +111,10 @@ def _verify(run: Run, region: Region, bucket: Bucket, program: Program, way: Way
     def compiled(copy: Call) -> Any:
         if not way.accepts(copy.shared_frame):
             raise Unverified("torch's guards reject a copy of the call")
-        result = _execute(program, operations_for(program.sites, copy, None), way, copy)
+        visit = Visit(copy.block, copy.options, copy.args, copy.kwargs)
+        result = _execute(program, operations_for(program.sites, copy, None), way, copy, visit)
         bucket.prove(copy)
         return result
-
-    def compared(call: Call) -> str | None:
-        difference = mismatch(call, compiled)
-        # A quantised layer computes with a LoRA in full precision when it is paged in, and rounded after that.
-        return mismatch(call, compiled) if difference and call.host.manages_weights else difference
 
     if call.is_captured:
         return
@@ -114,12 +122,12 @@ def _verify(run: Run, region: Region, bucket: Bucket, program: Program, way: Way
     try:
         with run.meter.waiting(), run.doing("verifying", region), run.unrecorded():
             try:
-                difference = compared(call)
+                difference = mismatch(call, compiled)
             except NoRoom:
                 shorter = shortened(call)
                 if shorter is None or not bucket.header.coverage.covers(shorter.shapes):
                     raise
-                difference = compared(shorter)
+                difference = mismatch(shorter, compiled)
     except Unverified as cause:
         run.unverified_buckets.add(bucket)
         run.note(f"The bucket of {region.name} ran unverified: {cause}. The next job tries again.")
@@ -131,26 +139,9 @@ def _verify(run: Run, region: Region, bucket: Bucket, program: Program, way: Way
     bucket.verified.add(call.batch == 1)
 
 
-def _execute(program: Program, operations: list[Operation], way: Way, call: Call) -> Any:
+def _execute(program: Program, operations: list[Operation], way: Way, call: Call, visit: Visit) -> Any:
     frame, owners = call.shared_frame, owners_for(program.sites, call)
-    visit = Visit(call.block, call.options, call.args, call.kwargs)
     result = way.run(frame, lambda inputs: program([*inputs], operations, owners, visit))
     if result is REJECTED:
         raise Miss("torch's guards reject a call that they had accepted")
-    for name in way.overwrites.inputs.values():
-        if frame.tensors[name].data_ptr() != call.tensors[name].data_ptr():  # the frame had a copy
-            call.tensors[name].copy_(frame.tensors[name])
-        elif not call.tensors[name].is_inference():
-            torch.autograd.graph.increment_version(call.tensors[name])
-    originals = {id(frame.tensors[name]): tensor for name, tensor in call.tensors.items()}
-    return map_leaves(result, "", lambda _, leaf: originals.get(id(leaf), leaf))
-
-
-def _save(run: Run, region: Region, bucket: Bucket, program: Program) -> None:
-    bucket.unsaved = False
-    try:
-        with run.meter.waiting(), run.doing("storing", region):
-            if problem := run.model.keep(bucket.header, blobs_of(program, next(iter(bucket.bindings), None))):
-                run.note(problem)
-    except Exception as error:
-        run.note(refused_by_store(bucket.header, error))
+    return call.result_from(frame, result, way.overwrites.inputs.values())

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import traceback
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from .call import Call
 from .compiler import LateFailure
-from .errors import Miss, Unrepeatable, summary
+from .errors import Interrupted, Miss, Unrepeatable, summary
 from .region import Bucket, Region
+from .resuming import Journal
 
 if TYPE_CHECKING:
     from .run import Run
@@ -17,19 +20,25 @@ if TYPE_CHECKING:
 log = logging.getLogger("shape_cache")
 
 
-def failed(run: Run, region: Region, bucket: Bucket, call: Call, error: Exception, *, can_undo: bool) -> Exception:
+def failed(
+    run: Run,
+    region: Region,
+    bucket: Bucket,
+    call: Call,
+    error: Exception,
+    journal: Journal,
+    overwritten: Sequence[str],
+    *,
+    is_undone: bool = False,
+) -> Exception:
     """What to raise for an error in a real call: a Miss, unless it is the host's or the block cannot be run again."""
     reason = explained(run, region, bucket, call, error)
-    if isinstance(error, LateFailure) and not can_undo:
-        obstacle = "It had begun to overwrite its input"
-    elif not all(map(call.host.can_repeat, call.twin.layers.values())):
-        obstacle = "Running the block again would apply a LoRA twice"
-    else:
-        return Miss(reason)
-    return Unrepeatable(
-        f"Shape Cache stopped the job in {region.name}: {reason}. {obstacle}. "
-        "Bypass the Compile node for this workflow."
-    )
+    if isinstance(error, LateFailure) and overwritten and not is_undone:
+        return Unrepeatable(f"In {region.name}, {reason}, and it had begun to overwrite the block's input.")
+    call.host.rewinder(list(call.twin.layers.values()))()
+    if journal.results:
+        return Interrupted(reason, functools.partial(journal.resume, call, overwritten))
+    return Miss(reason)
 
 
 def explained(run: Run, region: Region, bucket: Bucket, call: Call, error: Exception) -> str:
@@ -67,12 +76,13 @@ def retire(run: Run, region: Region, bucket: Bucket, difference: str) -> str:
     run.lanes.clear()
     with region.lock:
         region.drop(bucket)
+        is_own = bucket.unsaved or run.model.ledger.has_delivered(bucket.header.id)
         run.model.retire(bucket.header, f"A stored bucket of {region.name} was retired, because {difference}.")
         if bucket.header.coverage.unbacked:  # worth one more build
             region.backed_because = f"with an unbacked one {difference}"
             if run.is_first_trial(bucket):
                 run.warm_up_again()
-        else:
+        elif is_own:  # else the machine that built it may be at fault
             region.retired = [*region.retired, (Bucket(bucket.header, bindings=bucket.bindings), reason)]
             for trace in region.traces:
                 if trace.digest == bucket.header.graph:

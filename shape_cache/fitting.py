@@ -1,4 +1,4 @@
-"""Lets a job that fits in memory only when it is compiled run under the default settings."""
+"""Runs a step a second time: compiled, if it fits in memory only so, or eagerly, if its bucket has spoilt an input."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import gc
 from collections.abc import Callable
 from typing import Any
 
+from .errors import Unrepeatable
 from .headroom import with_headroom
 from .meter import ModelCall
 from .run import Run
@@ -13,6 +14,8 @@ from .run import Run
 
 def may_run_eagerly(run: Run, step: ModelCall) -> bool:
     """Whether this model call could need a second attempt."""
+    if any(bucket.overwrites for bucket in run.model.live_buckets()):
+        return True
     if not run.may_choose_eager or not (run.settings.background or run.model.store.config.measure):
         return False
     verdicts = [pace.verdict for pace in step.case.paces.copy().values()]
@@ -30,10 +33,14 @@ def compiled_if_need_be(
     try:
         return with_headroom(model, args, kwargs)
     except Exception as error:
-        if not (step.was_eager_by_choice and run.model.host.is_out_of_memory(error)):
+        failure = str(error) if isinstance(error, Unrepeatable) else None
+        if not (failure or (step.was_eager_by_choice and run.model.host.is_out_of_memory(error))):
             raise
     gc.collect()  # the error's frames hold the activations
     run.model.host.after_failed_call()
+    if failure:  # the bucket has been set aside for this run
+        run.note(f"{failure} The step was run again.")
+        return compiled_if_need_be(run, step, model, spare_args, spare_kwargs, spare)
     step.case.needs_compiling, step.was_eager_by_choice = True, False
     run.compile_from_now_on()
     return model(*spare_args, **spare_kwargs)

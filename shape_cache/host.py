@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -97,9 +97,13 @@ class Host:
         """Attributes under which a managed layer runs no stateful patch and does not round its input."""
         return {}
 
-    def can_repeat(self, layer: nn.Module) -> bool:
-        """Whether a second call of this managed layer, as it is now, would compute what the first did."""
-        return True
+    def has_effects(self, layer: nn.Module) -> bool:
+        """Whether foreign code runs in a call of this managed layer, which must then not be repeated."""
+        return self.is_patched(layer)
+
+    def rewinder(self, layers: Sequence[nn.Module]) -> Callable[[], None]:
+        """A function after which these managed layers compute as they would now, though they have been called."""
+        return lambda: None
 
     # Calls
 
@@ -126,6 +130,10 @@ class Host:
         """The options without the patches that `attention` would reach."""
         return call.options
 
+    def has_attention_patches(self, options: Any) -> bool:
+        """Whether `attention` runs patches that may give something else than attention does."""
+        return False
+
     def attention(self, site: Site, call: Call) -> Callable[[Visit, list[Tensor]], Tensor]:
         """What runs an attention call that the graph leaves out. No kernel overwrites its tensors or its result."""
         raise LookupError(f"this host has no attention {site.target}")
@@ -143,6 +151,9 @@ class Host:
     def worker_setup(self) -> tuple[Callable[..., None], tuple[Any, ...]] | None:
         """A function, and its arguments, that a build worker calls before it imports any of the host's models."""
         return None
+
+    #: Raises the host's cancel if the user has asked for it. With it, a job does not wait for the end of a build.
+    check_cancel: Callable[[], None] | None = None
 
     def after_failed_call(self) -> None:
         """Clears up after a model call that has raised, and is about to be made again."""

@@ -20,6 +20,7 @@ from .compiler.shortcut import Shared, Shortcut, TorchState, Watch, write_shortc
 from .failures import failed
 from .host import Host
 from .region import Bucket, Region
+from .resuming import Journal
 from .serving import Quick, Visit
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class Prepared:
     watch: Watch | None  # without one it serves a single call
     number: int
     is_quick: bool = False  # whether only torch's and the host's own code runs in it
+    is_patched: bool = False  # whether foreign code runs in one of its layers
     row: Row | None = None  # which it is the first of
 
 
@@ -62,7 +64,8 @@ class Lane:
     bucket: Bucket
     program: Program
     shortcut: Shortcut
-    overwrites: bool
+    overwrites: list[str]  # the arguments' names
+    has_attention_patches: bool
     operations: list[Operation]
     attention: tuple[Inline | None, ...]  # by site
     quick: list[Quick | None] | None  # by site, if every layer has one
@@ -107,6 +110,7 @@ class Lane:
             else:
                 paged = {id(layer) for layer in called if not self.host.state_of(layer)}
                 prepared.watch = Watch(block, inside, [], [], paged, self.shared)
+        prepared.is_patched = not prepared.is_quick and any(map(self.host.has_effects, filter(_is_layer, layers)))
         return prepared
 
 
@@ -154,14 +158,20 @@ def take_lane(
             continue
         _, inputs, options, given = found
         visit = Visit(block, options, args, kwargs) if lane.needs_visit else None
+        operations, journal = lane.operations, None
+        if prepared.is_patched or lane.has_attention_patches:  # one of them may make the graph fail
+            journal = Journal(lane.host)
+            operations = journal.watching(lane.program.sites, operations, prepared.owners, options)
         try:
-            outputs = prepared.program(inputs, lane.operations, prepared.owners, visit)
+            outputs = prepared.program(inputs, operations, prepared.owners, visit)
         except Exception as error:
             lane.refused.add(block)
             lane.blocks.pop(block, None)
             call = Call(lane.host, block, forward, args, kwargs)
-            with run.remembering_misses(lane.region, call):
-                raise failed(run, lane.region, lane.bucket, call, error, can_undo=not lane.overwrites) from None
+            (journal := journal or Journal(lane.host)).add_failure(error, visit)
+            failure = failed(run, lane.region, lane.bucket, call, error, journal, lane.overwrites)
+            run.remember_miss(lane.region, call, failure)
+            raise failure from None
         lane.bucket.hits += 1
         if lane.region.is_block:
             run.meter.count_compiled()
@@ -170,9 +180,15 @@ def take_lane(
 
 
 def open_lane(
-    run: Run, region: Region, bucket: Bucket, binding: Binding, call: Call, operations: list[Operation]
+    run: Run,
+    region: Region,
+    bucket: Bucket,
+    program: Program,
+    binding: Binding,
+    call: Call,
+    operations: list[Operation],
 ) -> Lane | None:
-    """For a call that the bucket is about to serve by this binding."""
+    """For a call that the bucket is about to serve by this binding. `program` has the binding's numbers."""
     lanes = run.lanes.setdefault(region.key["region"], [])
     for lane in lanes:
         if lane.bucket is bucket and lane.state.check() and (sizes := _sizes(lane.shortcut, call)):
@@ -180,19 +196,24 @@ def open_lane(
                 lane.sizes.clear()
             lane.sizes.add(sizes)
             return lane
-    if len(lanes) >= _MOST_SHORTCUTS or not bucket.program or not (shortcut := _shortcut(bucket, binding, call)):
+    if len(lanes) >= _MOST_SHORTCUTS or not (shortcut := _shortcut(bucket, binding, call)):
         return None
-    host, sites, overwrites = call.host, bucket.program.sites, bool(binding.overwrites.inputs)
+    host, sites, overwrites = call.host, program.sites, [*binding.overwrites.inputs.values()]
     attention = tuple(
         host.inline_attention(site, call) if site.kind == ATTENTION and not site.autocast else None for site in sites
     )
-    lane = Lane(host, region, bucket, bucket.program, shortcut, overwrites, operations, attention, _quick(sites, call))
+    has_patches, quick = host.has_attention_patches(call.options), _quick(sites, call)
+    lane = Lane(host, region, bucket, program, shortcut, overwrites, has_patches, operations, attention, quick)
     lane.sizes.add(_sizes(shortcut, call))
     lane.blocks = run.watched.pop(shortcut, {})
     for prepared in lane.blocks.values():
         prepared.number = 0 if prepared.watch else 1
     lanes.insert(0, lane)
     return lane
+
+
+def _is_layer(owner: Any) -> bool:
+    return owner is not None
 
 
 def _quick(sites: Sequence[Site], call: Call) -> list[Quick | None] | None:

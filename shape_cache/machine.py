@@ -55,7 +55,7 @@ def package_version(name: str) -> str | None:
 
 
 def visible_changes(key: Key) -> list[str]:
-    """How this install differs from a bucket's. The GPU, the thread count and the blocks' code do not show."""
+    """How this install differs from a bucket's. The GPU and the blocks' code do not show."""
     built = dict(key)
     if found := re.search(r"instruction sets (\w+)", key.get("device", "")):
         built["the CPU's instruction sets"] = found[1]

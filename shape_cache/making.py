@@ -33,7 +33,7 @@ class Order:
     backed_because: str | None
     workload: Workload | None
     favourite: bool
-    exact_rounding: bool
+    is_block: bool
 
     def backed(self, failure: str) -> Order:
         return replace(self, unbacked=[], backed_because=f"with an unbacked one {failure}")
@@ -55,6 +55,10 @@ class Made:
             packages={name: fingerprint(name) for name in trace.packages},
         )
 
+    def blobs(self) -> Blobs:
+        assert self.built
+        return blobs_of(self.built.program, self.trace.binding)
+
 
 def policy_for(policy: Policy, favourite: bool) -> Policy:
     exact = {"dynamic": False, "unbacked": False, "duck_shape": False, "size_oblivious": False}
@@ -73,8 +77,8 @@ def make(order: Order, frame: Callable[[], Frame], *, build: bool = True) -> Mad
     start = time.perf_counter()
 
     def attempt(order: Order) -> Made:
-        tuning = replace(order.host.tuning(order.ambient.device), exact_rounding=order.exact_rounding)
-        trace = Trace(policy_for(order.policy, order.favourite), order.scratch, tuning=tuning)
+        policy, tuning = policy_for(order.policy, order.favourite), order.host.tuning(order.ambient.device)
+        trace = Trace(policy, order.scratch, tuning=tuning, is_block=order.is_block)
         built = trace.record(frame(), order.shapes, order.unbacked, build=build)
         return Made(order, trace, built, time.perf_counter() - start)
 

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
+
+import torch
 
 from .background.ledger import Ledger
 from .bucket import Header, Key, install_of
 from .compiler import Binding
+from .digest import digest
 from .discovery import Plan, RegionPlan
-from .environment import Ambient
+from .environment import Ambient, for_threads
 from .errors import summary
 from .host import Host
 from .notes import Notes
@@ -63,7 +69,9 @@ class ModelCache:
         region = self._regions.get((plan.id, ambient))
         if region is None:
             key = {**self.install_key(ambient), "region": plan.id, **ambient.state()}
-            region = self._regions.setdefault((plan.id, ambient), Region(plan.name, key, is_block=plan.is_block))
+            region = self._regions.setdefault(
+                (plan.id, ambient), Region(plan.name, key, ambient.threads, is_block=plan.is_block)
+            )
         return region
 
     def has(self, region: Region) -> bool:
@@ -71,7 +79,9 @@ class ModelCache:
 
     def listing(self, install: Key) -> Listing:
         """Without the buckets whose custom ops have changed."""
-        listing = self.store.lookup(install)
+        listing, fixed = self.store.lookup(install), for_threads(install, torch.get_num_threads())
+        if fixed in map(install_of, listing.other_keys):
+            listing.headers += self.store.lookup(fixed).headers
         unstored = [header for header, _ in list(self._unstored.values()) if install_of(header.key) == install]
         headers, listing.headers = {header.id: header for header in (*listing.headers, *unstored)}, []
         for header in headers.values():
@@ -93,7 +103,7 @@ class ModelCache:
         except OSError as error:
             self._unstored[header.id] = header, blobs
             return refused_by_store(header, error)
-        self.save_notes(built=True)
+        self.save_notes(built=header)
         return None
 
     def add_binding(self, header: Header, binding: Binding) -> None:
@@ -111,9 +121,39 @@ class ModelCache:
                 self._unstored.pop(id, None)
 
     def retire(self, header: Header, reason: str) -> None:
+        """In this process only. The fault may be this machine's, so the file, its pin and the remote's copy stay."""
         self.unusable[header.id] = reason
         self._unstored.pop(header.id, None)
-        self.store.retire(header)
+        self._doubted.add(header.id)
+        if self.store.list(self.plan.model_hash, [header.id]).headers:
+            self.save_notes(built=header)
+
+    def doubts(self, header: Header) -> bool:
+        """Whether it has failed verification anywhere, and so is verified whatever the node says."""
+        return header.id in self._doubted
+
+    @functools.cached_property
+    def _doubted(self) -> set[str]:
+        return set(self.store.read_notes(self.plan.model_hash).doubted)
+
+    def leave_build(self, region: Region, why: str) -> None:
+        """To a job, which may be another process's: a script ends after its only one."""
+        region.in_job_because = why
+        with self._changing_notes() as notes:
+            notes.in_job[digest(region.key)] = why
+
+    def take_left_build(self, region: Region) -> str | None:
+        if why := self.store.read_notes(self.plan.model_hash).in_job.get(digest(region.key)):
+            with self._changing_notes() as notes:
+                notes.in_job.pop(digest(region.key), None)
+        return why
+
+    @contextlib.contextmanager
+    def _changing_notes(self) -> Iterator[Notes]:
+        with self._saving:
+            yield (notes := self.store.read_notes(self.plan.model_hash))
+            with contextlib.suppress(OSError):
+                self.store.write_notes(self.plan.model_hash, notes)
 
     def live_buckets(self) -> list[Bucket]:
         return [bucket for region in list(self._regions.values()) for bucket in region.buckets if bucket.program]
@@ -141,26 +181,31 @@ class ModelCache:
         return Paces(lambda: store.read_notes(model_hash).timings)
 
     def unsaved_notes(self) -> Notes:
-        hits = {bucket.header.id: bucket.hits - bucket.saved_hits for bucket in self.live_buckets()}
+        hits: Counter[str] = Counter()
+        for bucket in self.live_buckets():  # one may be live on several GPUs
+            hits[bucket.header.id] += bucket.hits - bucket.saved_hits
         regions = {self.policy.scope: len({id for (id, _), region in self._regions.copy().items() if region.is_block})}
         return Notes(
             self.plan.model_name,
             self.part,
             sorted(self.labels.copy()),
             self.used_at,
-            hits,
+            dict(hits),
             regions,
             self.paces.to_json(),
         )
 
-    def save_notes(self, *, built: bool = False) -> None:
+    def save_notes(self, *, built: Header | None = None) -> None:
         if (buckets := self.live_buckets()) or built:
-            with self._saving, contextlib.suppress(OSError):
-                for bucket in (bucket for bucket in buckets if bucket.hits > bucket.saved_hits):
-                    self.store.touch(bucket.header)
-                notes = self.store.read_notes(self.plan.model_hash)
-                notes.add(self.unsaved_notes())
-                self.store.write_notes(self.plan.model_hash, notes)
+            with self._changing_notes() as notes:
+                used = [bucket.header for bucket in buckets if bucket.hits > bucket.saved_hits]
+                for header in used:
+                    self.store.touch(header)
+                newer = self.unsaved_notes()
+                known = [*used, *filter(None, [built])]
+                newer.built = {header.id: [digest(header.key), header.coverage.conditions] for header in known}
+                newer.doubted = [built.id] if built and built.id in self.unusable else []
+                notes.add(newer)
                 for bucket in buckets:
                     bucket.saved_hits = bucket.hits
 

@@ -15,6 +15,10 @@ def why_not_warm(run: Run, region: Region, call: Call, trace: Trace | None) -> s
     """None for a region that has never been built. `trace` is the call's own, if it has one."""
     if not region.buckets:
         return ", and ".join(_changed_ingredients(run.listing(region), region.key)) or None
+    if failure := next(
+        filter(None, (region.trace_failure(call, item.header.id) for item in region.covering(call))), None
+    ):
+        return f"at the sizes of its bucket {failure}"
     divergence = region.trie.divergence(trace.steps) if trace else None
     difference = _changed_state(region, call) if region.covering(call) else _changed_shapes(run, region, call)
     return (

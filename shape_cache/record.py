@@ -9,6 +9,8 @@ from typing import Any
 from .misses import MissRecord
 from .settings import Settings
 
+_ALL_BUT_GLUE = 0.9  # a UNet has up to a tenth of its stacks' weights between their blocks
+
 
 @dataclass(frozen=True)
 class Activity:
@@ -43,6 +45,7 @@ class RunRecord:
     compiled_calls: int = 0
     eager_calls: int = 0
     timed_calls: int = 0  # that ran eagerly only in order to be timed
+    chosen_share: float = 1.0  # of the blocks' weights, those that are in a region at all
     wait_seconds: float = 0.0
     compiled_seconds: float = 0.0  # in model calls whose blocks all ran compiled, less their waits
     mixed_seconds: float = 0.0
@@ -65,8 +68,13 @@ class RunRecord:
             sizes=list(self.sizes),
             reasons=list(self.reasons),
             summary=self.summary(),
+            compiled_share=round(self.compiled_share, 3),
         )
         return data if brief else {**data, "misses": [vars(miss).copy() for miss in misses.copy()]}
+
+    @property
+    def compiled_share(self) -> float:
+        return self.chosen_share * self.compiled_calls / max(self.compiled_calls + self.eager_calls, 1)
 
     def summary(self) -> str:
         """A few words for someone who has never heard of a guard or a symbol."""
@@ -82,10 +90,11 @@ class RunRecord:
             return f"stopped: {causes['stopped']}"
         if self.state == "failed":
             return "cancelled or failed"
-        if self.eager_calls:
-            share = self.compiled_calls / (self.compiled_calls + self.eager_calls)
-            how = f"partly compiled ({min(max(share, 0.01), 0.99):.0%})" if self.compiled_calls else "eager"
-            return f"{how}: {causes['eager']}" if "eager" in causes else how
+        if self.eager_calls or (self.compiled_calls and self.chosen_share < _ALL_BUT_GLUE):
+            share = min(max(self.compiled_share, 0.01), 0.99)
+            how = f"partly compiled ({share:.0%})" if self.compiled_calls else "eager"
+            cause = causes.get("eager") if self.eager_calls else "only parts of its blocks can be compiled"
+            return f"{how}: {cause}" if cause else how
         if not self.compiled_calls:
             return "starting" if self.state == "running" else "nothing was compiled"
         if self.built:

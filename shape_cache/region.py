@@ -8,15 +8,20 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import torch
+
 from .bucket import Header, Key
 from .call import Call
 from .compiler import Binding, Program, Trace
+from .compiler.numbers import numbers_tensor
 from .compiler.shortcut import Shortcut
+from .environment import for_threads
 from .extent import extent
 from .trie import GraphTrie
 
 # Traces beyond one a bucket. A block whose guards fail on every call must not be traced for ever.
 SPARE_TRACES = 32
+_WORTH_A_TRACE = 8  # calls. After so many, the next new value of a setting is no sign of guards that always fail
 _REMEMBERED_SHAPES = 64  # more than one job has, tiles included
 _FAILED_SHAPES = 3  # after a block has failed to trace at this many shapes, the shapes are not the cause
 
@@ -32,6 +37,7 @@ class Bucket:
     shortcuts: list[Shortcut] = field(default_factory=list)  # the latest first
     without_shortcut: set[Hashable] = field(default_factory=set)  # calls for which none could be written
     proven: set[Hashable] = field(default_factory=set)  # the signatures of calls that it has run to their end
+    numbers: dict[tuple[float, ...], torch.Tensor | None] = field(default_factory=dict)  # its traces', on the device
     hits: int = 0
     saved_hits: int = 0  # those that are in the store's notes
 
@@ -39,6 +45,13 @@ class Bucket:
     def covers(self) -> str:
         """In words, which take a millisecond to find and are part of each miss."""
         return str(extent(self.header)["covers"])
+
+    @property
+    def overwrites(self) -> bool:
+        return any(binding.overwrites.inputs for binding in self.bindings)
+
+    def keep_numbers(self, values: tuple[float, ...], device: torch.device) -> None:
+        self.numbers = dict([*self.numbers.items()][-SPARE_TRACES:]) | {values: numbers_tensor(values, device)}
 
     def prove(self, call: Call) -> None:
         if len(self.proven) >= _REMEMBERED_SHAPES:
@@ -63,12 +76,15 @@ class Case(Protocol):
 class Region:
     """Changes are made under `lock`, and replace the lists, so that readers need no lock."""
 
-    def __init__(self, name: str, key: Key, *, is_block: bool = True) -> None:
+    def __init__(self, name: str, key: Key, threads: int, *, is_block: bool = True) -> None:
         self.name, self.key, self.is_block = name, key, is_block
+        self._keys = key, for_threads(key, threads)
         self.lock = threading.RLock()
         self.traces: list[Trace] = []
         self.backed_because: str | None = None  # why an unbacked batch is not tried again
         self.retired: list[tuple[Bucket, str]] = []  # those that are not to be built again, and why
+        self.mourned: set[str] = set()  # the ids of lost buckets, for each of which freeze has given way once
+        self._hits_at_last_trace = 0
         self.no_worker_because: str | None = None  # why a worker's build would not be this process's
         self.in_job_because: str | None = None  # why only a real call can build it
         self._trace_failures: dict[Hashable, dict[Hashable, str]] = {}
@@ -88,7 +104,7 @@ class Region:
     def refresh(self, stored: list[Header]) -> None:
         """Takes in what the store holds now, and drops traces that torch has forgotten."""
         old = {bucket.header.id: bucket for bucket in self.buckets}
-        known = {header.id: old.get(header.id) or Bucket(header) for header in stored if header.key == self.key}
+        known = {header.id: old.get(header.id) or Bucket(header) for header in stored if header.key in self._keys}
         known |= {id: bucket for id, bucket in old.items() if bucket.program}
         if known.keys() != {bucket.header.id for bucket in self.buckets}:
             self._set_buckets(list(known.values()))
@@ -104,14 +120,23 @@ class Region:
     def spare_traces(self) -> int:
         return SPARE_TRACES + sum(bucket.program is not None for bucket in self.buckets) - len(self.traces)
 
-    def trace_failure(self, call: Case) -> str | None:
-        failures = self._trace_failures.get(call.circumstances, {}) if self._trace_failures else {}
+    def add_trace(self, trace: Trace) -> None:
+        """Where the last one was put to good use, this one takes the place of the oldest that left a binding."""
+        hits = sum(bucket.hits for bucket in self.buckets)
+        bound = [old for old in self.traces if old.binding and not old.failure]
+        is_replacing = self.spare_traces <= SPARE_TRACES // 2 and hits - self._hits_at_last_trace >= _WORTH_A_TRACE
+        self.traces = [*(old for old in self.traces if not (is_replacing and old in bound[:1])), trace]
+        self._hits_at_last_trace = hits
+
+    def trace_failure(self, call: Case, like: str | None = None) -> str | None:
+        """`like` is the id of the bucket in whose manner it was traced."""
+        failures = self._trace_failures.get((call.circumstances, like), {}) if self._trace_failures else {}
         return next(iter(failures.values())) if len(failures) >= _FAILED_SHAPES else failures.get(call.signature)
 
-    def remember_trace_failure(self, call: Case, reason: str) -> None:
+    def remember_trace_failure(self, call: Case, reason: str, like: str | None = None) -> None:
         if len(self._trace_failures) >= _REMEMBERED_SHAPES:
             self._trace_failures.clear()
-        self._trace_failures.setdefault(call.circumstances, {})[call.signature] = reason
+        self._trace_failures.setdefault((call.circumstances, like), {})[call.signature] = reason
 
     def forget_trace_failures(self) -> None:
         self._trace_failures.clear()

@@ -37,7 +37,7 @@ def _connect(run: Run, region: Region, call: Call, bucket: Bucket) -> bool:
             return False
         if bucket.program is None:
             with run.doing("restoring", region):
-                bucket.program = Program.restored(blobs or run.model.read(bucket.header))
+                bucket.program = Program.restored(blobs or run.model.read(bucket.header), call.device)
             run.made_live(region, bucket.header, built=False)
         return True
     except UnreadableBucket as error:
@@ -57,22 +57,23 @@ def _trace_like(run: Run, region: Region, call: Call, header: Header) -> None:
 
     At other sizes, some that are equal or 1 by chance could give another.
     """
+    if failure := region.trace_failure(call):
+        raise Miss(failure)
+    if region.trace_failure(call, header.id):
+        return
     example = call.resized(header.coverage.example)
     frame = example.frame()
     earlier = [trace for trace in region.traces if trace.made_for == header.id]
     if any(trace.accepts(frame) for trace in earlier):
         return
-    if failure := region.trace_failure(call):
-        raise Miss(failure)
     if earlier and region.spare_traces <= 0:
         raise Miss("something that it reads keeps changing, so it is not traced again")
-    trace = Trace(
-        policy_for(run.policy_for(region), header.favourite), call.scratch(run.settings.scope), made_for=header.id
-    )
+    policy = policy_for(run.policy_for(region), header.favourite)
+    trace = Trace(policy, call.scratch(run.settings.scope), made_for=header.id, is_block=region.is_block)
     try:
         with run.doing("restoring", region):
             trace.record(frame, example.shapes, header.coverage.unbacked, build=False)
-    except Miss as miss:
-        region.remember_trace_failure(call, str(miss))
-        raise
-    region.traces = [*region.traces, trace]
+    except Miss as miss:  # the bucket's sizes or its unbacked batch may be the cause, which a build does not share
+        region.remember_trace_failure(call, str(miss), header.id)
+        return
+    region.add_trace(trace)

@@ -18,9 +18,10 @@ from .digest import digest
 from .discovery import RegionPlan
 from .errors import Frozen, Miss, MissError, NotWarm, OverLimit, Queued, summary
 from .lanes import Lane, Watched
+from .making import blobs_of
 from .meter import Meter
 from .misses import MissRecord
-from .model import ModelCache
+from .model import ModelCache, refused_by_store
 from .pacing import Pace
 from .record import Activity, RunRecord
 from .region import Bucket, Region
@@ -47,7 +48,8 @@ class Run:
         self.counts = True  # towards `warmup_runs`
         self.last_miss: str | None = None
         self.favouring = False  # in a warm-up of a favourite size, only a favourite bucket will do
-        self.record = RunRecord(model.plan.model_hash, model.plan.model_name, settings, **origin)
+        plan = model.plan
+        self.record = RunRecord(plan.model_hash, plan.model_name, settings, chosen_share=plan.share, **origin)
         self.meter = Meter(self.record, model.speeds, model.paces)
         self.may_choose_eager = not warming and settings.on_miss == "eager"
         self._must_compile = False
@@ -115,6 +117,25 @@ class Run:
         if self.warmup:
             self.warmup.restart()
 
+    def thaw(self, reason: str) -> None:
+        with self._lock:
+            self.record.frozen = False
+            self._uncovered.clear()
+            self._misses = {key: miss for key, miss in self._misses.items() if miss[0] is not Frozen}
+        if self.warmup:
+            self.warmup.restart()
+        self.note(reason)
+
+    def save(self, bucket: Bucket) -> None:
+        """One that was built in a job."""
+        bucket.unsaved = False
+        try:
+            assert bucket.program
+            if problem := self.model.keep(bucket.header, blobs_of(bucket.program, next(iter(bucket.bindings), None))):
+                self.note(problem)
+        except Exception as error:
+            self.note(refused_by_store(bucket.header, error))
+
     def compile_from_now_on(self) -> None:
         """For a job that does not fit uncompiled. It waits for its builds, or takes those that have come."""
         with self._lock:
@@ -174,10 +195,15 @@ class Run:
         try:
             yield
         except Miss as miss:
-            self._misses[key] = type(miss), str(miss)
-            if isinstance(miss, Frozen) and not region.covering(call):
-                self._uncovered[region, call.signature] = str(miss)
+            self.remember_miss(region, call, miss)
             raise
+
+    def remember_miss(self, region: Region, call: Call, error: Exception) -> None:
+        if isinstance(error, Miss):
+            kind = type(error) if isinstance(error, (NotWarm, Queued)) else Miss
+            self._misses[id(call.block), call.signature, self.favouring] = kind, str(error)
+        if isinstance(error, Frozen) and not region.covering(call):
+            self._uncovered[region, call.signature] = str(error)
 
     @contextlib.contextmanager
     def doing(self, phase: str, region: Region) -> Iterator[None]:
@@ -286,6 +312,9 @@ def finish(runs: Iterable[Run], *, succeeded: bool, counts: bool = True) -> None
             run.note(f"Nothing was compiled: {idle}.")
         run.lanes.clear()
         run.meter.read_clocks()
+        for bucket in () if succeeded else run.model.live_buckets():
+            if bucket.unsaved and bucket not in run.failed_buckets:  # the job ended between its build and its use
+                run.save(bucket)
         run.model.store_refused()
         run.model.save_notes()
         run.record.state = "finished" if succeeded else "failed"

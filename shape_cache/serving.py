@@ -15,7 +15,8 @@ from torch.nn import functional
 
 from .compiler import Inline, Operation, Site
 from .compiler.modules import unpatched_parameters
-from .compiler.opaque import ALIGNMENT, ATTENTION, WEIGHTS, product, watching_writes
+from .compiler.opaque import ALIGNMENT, ATTENTION, WEIGHTS, product, watched_copy
+from .errors import Miss
 
 if TYPE_CHECKING:
     from .call import Call
@@ -26,14 +27,27 @@ PLAIN_TENSORS = (Tensor, nn.Parameter)
 _linear = functional.linear
 
 
+class BrokenPromise(Exception):
+    """Live code has given what the graph cannot go on with."""
+
+    def __init__(self, words: str, site: Site, result: Tensor, changed_input: Tensor | None = None) -> None:
+        super().__init__(words)
+        self.site, self.result, self.changed_input = site, result, changed_input
+
+
+class OverwrittenInput(BrokenPromise, Miss):
+    """It says nothing against the bucket."""
+
+
 class Visit:
     """One call of a block, as its attention sees it."""
 
-    __slots__ = ("args", "block", "kwargs", "options", "state")
+    __slots__ = ("args", "attention_calls", "block", "kwargs", "options", "state")
 
     def __init__(self, block: nn.Module, options: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.block, self.options, self.args, self.kwargs = block, options, args, kwargs
         self.state: dict[str, Any] = {}  # what the host keeps from one attention call to the next
+        self.attention_calls = 0  # that have ended
 
 
 class Quick(NamedTuple):
@@ -53,7 +67,7 @@ def operations_for(sites: tuple[Site, ...], call: Call, run: Run | None) -> list
     operations = []
     for site in sites:
         if site.kind == ATTENTION:
-            operation = _attention(site, call.host.attention(site, call))
+            operation = _attention(site, attention_of(site, call))
         elif site.kind == WEIGHTS:
             operation = _weights(site, call.host.weights)
         else:
@@ -120,9 +134,11 @@ def live_layer(site: Site, host: Host) -> Operation:
         if not is_patched(layer):
             return promised(layer(input), site, shape, input.device)
         # A patch gets a copy and its result is copied: kernels overwrite both in place, and a patch may keep them.
-        with watching_writes(input, f"a patch on {site.target} overwrites the layer's input") as copy:
-            result = layer(copy)
-        del copy
+        copy, is_written = watched_copy(input)
+        result = layer(copy)
+        if is_written():
+            raise OverwrittenInput(f"a patch on {site.target} overwrites the layer's input", site, result, copy)
+        del copy, is_written
         return promised(result.clone(), site, shape, input.device)
 
     return operation
@@ -130,13 +146,25 @@ def live_layer(site: Site, host: Host) -> Operation:
 
 def promised(result: Tensor, site: Site, shape: tuple[int, ...], device: torch.device | None) -> Tensor:
     if result.shape != shape or result.dtype is not site.dtype or result.device != device:
-        raise TypeError(
+        raise BrokenPromise(
             f"{ATTENTION if site.kind == ATTENTION else site.target} returned {result.dtype} {list(result.shape)} "
-            f"on {result.device}, where the graph expects {site.dtype} {list(shape)} on {device}"
+            f"on {result.device}, where the graph expects {site.dtype} {list(shape)} on {device}",
+            *(site, result),
         )
     if result.is_contiguous() and not result.data_ptr() % ALIGNMENT:
         return result
     return result.clone(memory_format=torch.contiguous_format)
+
+
+def attention_of(site: Site, call: Call) -> Callable[[Visit, list[Tensor]], Tensor]:
+    attend = call.host.attention(site, call)
+
+    def counted(visit: Visit, tensors: list[Tensor]) -> Tensor:
+        result = attend(visit, tensors)
+        visit.attention_calls += 1
+        return result
+
+    return counted
 
 
 def _attention(site: Site, attend: Callable[[Visit, list[Tensor]], Tensor]) -> Operation:

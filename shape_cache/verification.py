@@ -7,9 +7,7 @@ copies of those, and what is to be compared, wait in main memory.
 
 from __future__ import annotations
 
-import contextlib
 import math
-import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -38,7 +36,7 @@ class NoRoom(Unverified):
 
 
 def mismatch(call: Call, compiled: Callable[[Call], Any]) -> str | None:
-    """How `compiled` differs from eager on this call, if it does. The call and the random state stay as they are."""
+    """How `compiled` differs from eager on this call, if it does. The call and its layers stay as they are."""
     try:
         with torch.no_grad():
             before = Stash(call.tensors)
@@ -65,15 +63,15 @@ def shortened(call: Call) -> Call | None:
 
 def _outcome(call: Call, before: Stash, run: Callable[[Call], Any]) -> dict[str, Any]:
     """The result, and the arguments afterwards. Each side has its own options, since eager may write to them."""
-    changed = list(call.tensors)
+    changed, rewind = list(call.tensors), call.host.rewinder(list(call.twin.layers.values()))
     try:
-        with _same_random_state(call.device):
-            result = leaves(run(call.unpatched().with_tensors(lambda _, tensor: tensor)), "result")
+        result = leaves(run(call.unpatched().with_tensors(lambda _, tensor: tensor)), "result")
         changed = [name for name, tensor in call.tensors.items() if not _equal(tensor, before.copies[name])]
         after = {**result, **{name: call.tensors[name] for name in changed}}
         return before.copies | {name: stashed(leaf) for name, leaf in after.items() if isinstance(leaf, Tensor)}
     finally:
         before.put_back(changed)
+        rewind()
 
 
 def _eager(call: Call) -> Any:
@@ -83,20 +81,6 @@ def _eager(call: Call) -> Any:
         if call.host.must_raise(error):
             raise
         raise Unverified(f"the block does not run without its patches ({summary(error)})") from None
-
-
-@contextlib.contextmanager
-def _same_random_state(device: torch.device) -> Iterator[None]:
-    generators: list[tuple[Any, list[torch.device]]] = [(torch, [])]
-    if device.type != "cpu":
-        generators.append((torch.get_device_module(device), [device]))
-    python, states = random.getstate(), [module.get_rng_state(*where) for module, where in generators]
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        for (module, where), state in zip(generators, states, strict=True):
-            module.set_rng_state(state, *where)
 
 
 def _first_difference(call: Call, actual: dict[str, Any], expected: dict[str, Any]) -> str | None:

@@ -19,8 +19,6 @@ from shape_cache.patches import GROUPS, listed_in, named_by_block, names_in, on_
 from shape_cache.serving import Visit
 from shape_cache.workload import Workload
 
-# A UNet block reads its place only to look patches up, and one that would find a patch runs eagerly.
-_UNTRACED = (*GROUPS, "block", "block_index")
 _ALTERED_WEIGHT = ("forge_online_loras", "weight_function", "bias_function", "scale_weight", "add")
 _LATENT_SCALE = 8
 
@@ -60,7 +58,8 @@ class ForgeHost(Host):
         return kind.__bases__[-1] if layer.weight is None else layers.FUSED[kind]
 
     def code_of(self, layer: nn.Module) -> list[stock.Place]:
-        return stock.places(type(layer), CALL_METHODS) if layers.layer_kind(layer) in layers.FUSED else []
+        is_skipped = layers.layer_kind(layer) in layers.FUSED or _is_attention(layer)
+        return stock.places(type(layer), CALL_METHODS) if is_skipped else []
 
     def state_of(self, part: nn.Module) -> Callable[[Any], Hashable] | None:
         if _is_attention(part):
@@ -99,7 +98,11 @@ class ForgeHost(Host):
         """In one order, so that an entry which comes and goes changes nothing that torch guards."""
         if not isinstance(call.options, dict):
             return call.options
-        return {name: call.options[name] for name in sorted(call.options, key=str) if name not in _UNTRACED}
+        options = {group: {} for group in GROUPS} | call.options
+        if _is_stock_unet_block(call.block):
+            # It reads its place only to look patches up, and one that would find a patch runs eagerly.
+            options |= {"block": None, "block_index": 0}
+        return dict(sorted(options.items(), key=lambda item: str(item[0])))
 
     def attention(self, site: Site, call: Call) -> Callable[[Visit, list[Tensor]], Tensor]:
         return lambda visit, tensors: visit.block.get_submodule(site.target)(
@@ -132,7 +135,16 @@ def _is_attention(module: nn.Module) -> bool:
 
 def _is_patched_attention(module: nn.Module) -> bool:
     """Such a patch may read what the block adds to the options, or change the number of tokens."""
-    return _is_attention(module) and (has_hooks(module) or not is_class_method(module, "forward", module.forward))
+    if not _is_attention(module):
+        return False
+    is_own = is_class_method(module, "forward", module.forward) and stock.is_stock(type(module), "forward")
+    return has_hooks(module) or not is_own
+
+
+def _is_stock_unet_block(block: nn.Module) -> bool:
+    """A residual block hands its options only to a function among them, and then runs eagerly."""
+    cls = type(block)
+    return cls.__module__ == "backend.nn.unet" and stock.has_stock_methods(cls, ("forward", "_forward"), cls.__mro__)
 
 
 @functools.lru_cache(maxsize=256)

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import logging
+import math
+import sys
 import threading
 import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
+from ..compiler.isolation import GivenUp
 from ..errors import summary
 from ..region import Region
 from .request import Request
@@ -30,14 +34,31 @@ _MOST_REFUSALS = 600  # five minutes
 class Schedule:
     """When a host can spare what. This one is for a plain Python process, which is never known to be idle."""
 
-    has_idle_time = False  # whether the host calls `Builder.use_idle_time`
+    has_idle_time = False  # whether the host calls `Builder.idle_work`
+    keeps_process_alive = True  # until its builds are done, or a short script would never get a bucket
 
     def wake(self) -> None:
-        """There is work for `Builder.use_idle_time`."""
+        """There is `Builder.idle_work`."""
+
+    def reserve(self, device: torch.device, needed: int) -> None:
+        """Asks the host to make this much room and to keep it, until it is asked for none."""
 
     def has_room(self, device: torch.device, needed: int) -> bool:
         """Whether a worker may have this many more bytes on the device."""
-        return device.type == "cpu" or torch.get_device_module(device).mem_get_info(device)[0] >= needed
+        return free_bytes(device) >= needed
+
+
+def free_bytes(device: torch.device) -> float:
+    return math.inf if device.type == "cpu" else float(torch.get_device_module(device).mem_get_info(device)[0])
+
+
+def _has_script_ended() -> bool:
+    return not threading.main_thread().is_alive()
+
+
+def _has_script_failed() -> bool:
+    """Ctrl+C is among the causes. A prompt sets that value too, and has `ps1`."""
+    return _has_script_ended() and hasattr(sys, "last_value") and not hasattr(sys, "ps1")
 
 
 class Builder:
@@ -48,6 +69,7 @@ class Builder:
         self._for_host: deque[Request] = deque()
         self._started: dict[Request, float] = {}
         self._is_running = False
+        self._has_said_why = False  # the process has not ended
         self._worker: Worker | None = None
         self._on_gpu = False  # then the worker has a context there, and must not linger
         self._obstacles: dict[torch.device, str] = {}
@@ -70,22 +92,26 @@ class Builder:
             self._changed.notify_all()
             if not self._is_running:
                 self._is_running = True
-                threading.Thread(target=self._feed, name="Shape Cache builder", daemon=True).start()
+                threading.Thread(
+                    target=self._feed, name="Shape Cache builder", daemon=not self.schedule.keeps_process_alive
+                ).start()
 
-    def use_idle_time(self) -> bool:
-        """Does one build that no worker can, in the calling thread. Whether there was one."""
-        if not self._for_host:
-            return False
+    def idle_work(self) -> Callable[[], None] | None:
+        """What does one build that no worker can, if there is one. A build that is given up stays first in line."""
+        return self._settle_first if self._for_host else None
+
+    def _settle_first(self) -> None:
         request = self._for_host[0]
         try:
             if not (request.is_needless() or self.refusal(request.region, request.order.ambient.device)):
                 self._started[request] = time.monotonic()
                 request.settle_here()
+        except GivenUp:
+            self._started.pop(request, None)
+            raise
         except Exception as error:
             self._lose(request, f"its build in the idle server failed ({summary(error)})")
-        finally:
-            self._leave(self._for_host, open=-1)
-        return True
+        self._leave(self._for_host, open=-1)
 
     def wait(self, timeout: float | None = None) -> bool:
         with self._changed:
@@ -113,7 +139,12 @@ class Builder:
     def _feed(self) -> None:
         while True:
             with self._changed:
-                if not self._changed.wait_for(lambda: self._for_worker, 0 if self._on_gpu else IDLE_SECONDS):
+                end = time.monotonic() + (0 if self._on_gpu else IDLE_SECONDS)
+                if not self._for_worker:
+                    self.schedule.reserve(torch.device("cpu"), 0)
+                while not (self._for_worker or _has_script_ended()) and time.monotonic() < end:
+                    self._changed.wait(0.1)
+                if not self._for_worker or _has_script_failed():
                     self._dismiss_worker()
                     self._is_running = False
                     return
@@ -124,6 +155,7 @@ class Builder:
                 self._dismiss_worker()
                 self._started.pop(request, None)
                 request.refusals += 1
+                self.schedule.reserve(request.order.ambient.device, request.needed_bytes)
                 time.sleep(_PAUSE_SECONDS)
                 continue
             except Exception as error:
@@ -148,7 +180,7 @@ class Builder:
             return self._pass_on(request, why)
         if request.is_over_limit():
             return False
-        if request.refusals > _MOST_REFUSALS and not self.schedule.has_idle_time:
+        if request.refusals > (0 if _has_script_ended() else _MOST_REFUSALS) and not self.schedule.has_idle_time:
             return self._pass_on(request, f"{device} has no room for a worker")
         answer = self._ask_worker(request)
         if answer is None:
@@ -170,8 +202,7 @@ class Builder:
 
     def _ask_worker(self, request: Request) -> Product | Setback | None:
         device = request.order.ambient.device
-        # A context, and the block's tensors with room for what it makes of them. Once it has those, only a reserve.
-        if not self.schedule.has_room(device, 2**31 + request.sketch.bytes + 16 * request.sketch.argument_bytes):
+        if not self.schedule.has_room(device, request.needed_bytes):
             raise Unwelcome
         if not (self._worker and self._worker.alive):
             self._dismiss_worker()
@@ -179,10 +210,16 @@ class Builder:
         self._on_gpu = device.type != "cpu"
         self._started[request] = time.monotonic()
         graphs = {delivery.header.graph for delivery in request.answers()}
-        return self._worker.build(
-            (request.order, replace(request.sketch, near={}), graphs),
-            lambda: not request.is_void and self.schedule.has_room(device, 2**29),
-        )
+        task = request.order, replace(request.sketch, near={}), graphs
+        return self._worker.build(task, lambda: self._may_go_on(request))
+
+    def _may_go_on(self, request: Request) -> bool:
+        if request.is_void or _has_script_failed():
+            return False
+        if _has_script_ended() and self.schedule.keeps_process_alive and not self._has_said_why:
+            self._has_said_why = True
+            log.warning("Shape Cache is finishing its builds, so that the next run is compiled. Ctrl+C skips them.")
+        return self.schedule.has_room(request.order.ambient.device, 2**29)  # it has what it needs, but for a reserve
 
     def _pass_on(self, request: Request, why: str) -> bool:
         if self.schedule.has_idle_time:

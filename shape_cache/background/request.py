@@ -6,8 +6,6 @@ import logging
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-import torch
-
 from ..bucket import Header, install_of
 from ..compiler import Binding
 from ..environment import Ambient
@@ -41,6 +39,11 @@ class Request:
     def is_void(self) -> bool:
         """The model's builds have been removed since."""
         return not self.model.has(self.region)
+
+    @property
+    def needed_bytes(self) -> int:
+        """A context, and the block's tensors with room for what it makes of them."""
+        return 2**31 + self.sketch.bytes + 16 * self.sketch.argument_bytes
 
     def is_needless(self) -> bool:
         """Equal requests merge here, and so do unequal ones that one bucket turns out to serve."""
@@ -76,7 +79,7 @@ class Request:
 
     def leave_to_job(self, why: str) -> None:
         """Its run does not count, or freeze would forbid that build."""
-        self.region.in_job_because = why
+        self.model.leave_build(self.region, why)
         self.batch.failed.add(self.region.name)
         self.batch.fail(f"{self.region.name} is left to the next job to build: {why}")
 
@@ -86,7 +89,7 @@ class Request:
         graphs = {
             header.graph for header in self._stored() if self._is_covered(header) and header.id not in self.missed
         }
-        with region.lock, order.ambient.casting(), torch.inference_mode(self.sketch.inference):
+        with order.ambient.entered(self.sketch.inference):
             if Ambient.now(order.ambient.device) != order.ambient:
                 return self.leave_to_job("torch's settings are others while the job runs")
             known = (trace for trace in region.traces if trace.failure or trace.digest in graphs)
@@ -104,6 +107,7 @@ class Request:
                 region.remember_trace_failure(self, str(miss))
                 self.batch.fail(f"{region.name} cannot be built: {summary(miss)}")
                 return
+        with region.lock:
             region.traces = [*region.traces, made.trace]
         if made.trace.failure:
             self.batch.fail(f"{region.name} cannot be built: {made.trace.failure}")

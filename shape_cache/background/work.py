@@ -9,14 +9,11 @@ from dataclasses import dataclass
 import torch
 
 from ..bucket import Header
-from ..compiler import REJECTED
-from ..compiler.opaque import zeros
-from ..compiler.scratch import own_inductor_folder
 from ..compiler.versions import set_matmul_precision
 from ..doctor import build_obstacle
 from ..errors import Miss, summary
 from ..host import Host
-from ..making import Made, Order, blobs_of, make
+from ..making import Made, Order, make
 from ..store import Blobs
 from .sketch import Sketch
 
@@ -38,25 +35,10 @@ Answer = Product | Setback | None  # None: it has one of those graphs
 
 
 def produce(order: Order, sketch: Sketch) -> tuple[Made, Product | None]:
-    """Builds, and runs the graph once on zeros, which is when Triton kernels are tuned. Raises Miss."""
-    with order.ambient.casting(), torch.inference_mode(sketch.inference):
+    """Raises Miss."""
+    with order.ambient.entered(sketch.inference):
         made = make(order, sketch.frame)
-        if made.built is None:
-            return made, None
-        program = made.built.program
-        operations = [zeros(site) for site in program.sites]
-        try:
-            if (
-                made.trace.run(sketch.frame(), lambda inputs: program([*inputs], operations, operations, None))
-                is REJECTED
-            ):
-                raise Miss("torch's guards reject the very call that was traced")
-            return made, Product(made.header(), blobs_of(program, made.trace.binding))
-        except Exception as error:
-            if order.host.must_raise(error):
-                raise
-            made.trace.failure = f"its bucket failed when it ran ({summary(error)})"
-    return produce(made.order.backed(made.trace.failure), sketch) if made.order.unbacked else (made, None)
+    return made, Product(made.header(), made.blobs()) if made.built else None
 
 
 def answer(request: bytes) -> Answer:
@@ -67,11 +49,10 @@ def answer(request: bytes) -> Answer:
         if obstacle := build_obstacle(order.ambient.device):
             return Setback("machine", obstacle)
         _adopt(order)
-        with order.ambient.casting(), torch.inference_mode(sketch.inference):
+        with order.ambient.entered(sketch.inference):
             if graphs and make(order, sketch.frame, build=False).trace.digest in graphs:
                 return None
-        with own_inductor_folder():
-            made, product = produce(order, sketch)
+        made, product = produce(order, sketch)
         return product or Setback("unlike", f"in a worker {made.trace.failure}")
     except Exception as error:
         if (order.host if order else Host()).is_out_of_memory(error):

@@ -48,7 +48,15 @@ def take_in(store: LocalStore, arguments: argparse.Namespace) -> Answer:
         for model in {header.key["model"] for header in headers}:
             store.own_folder(model)
         new, others = 0, archive.companions(headers)
-        wanted = [item for item in found if isinstance(found[item], Header) or item.filename in others]
+        room = Counter[str]()  # the size limit counts only buckets, so nothing else may be much larger than they are
+        for item in (item for item in found if isinstance(found[item], Header)):
+            room[item.filename.partition("/")[0]] += 2 * item.file_size
+        wanted = [
+            item
+            for item in found
+            if isinstance(found[item], Header)
+            or (item.filename in others and item.file_size <= room[item.filename.partition("/")[0]])
+        ]
         for member in progress(wanted, "Importing"):
             new += source.unpack(member, store) and found[member] is not None
     evicted = len(store.tidy(headers))

@@ -10,7 +10,8 @@ import contextlib
 import json
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -37,6 +38,9 @@ class Binding:
             for slots in (tensors, data["inputs"], *([pair[side] for pair in data["same"]] for side in (0, 1)))
         )
         self.overwrites = Overwrites(dict(data["overwritten"]), dict(data["returned"]))
+        self.numbers: tuple[float, ...] = tuple(data.get("numbers", ()))
+        slots = (slot for slot, step in enumerate(data["steps"], len(ROOTS)) if step[1] == "module")
+        self._modules = picker([self._list.places[slot] for slot in slots])
 
     @classmethod
     def all_in(cls, blobs: Blobs) -> list[Binding]:
@@ -67,17 +71,37 @@ class Binding:
 
     def objection(self, frame: Frame) -> str | None:
         """The attribute of the block that turns this frame away, if it is one."""
-        values, names = dict(enumerate((frame.block, frame.args, frame.kwargs))), list(ROOTS)
+        names = list(ROOTS)
         for slot, kind, argument in self.data["steps"]:
-            with contextlib.suppress(Exception):
-                values[len(names)] = STEPS[kind](values[slot], argument)
             names.append(f"{names[slot]}.{argument}" if kind in ("attribute", "item") else "")
+        return next((readable(names[slot]) for slot in self._failing(frame) if names[slot].startswith("block.")), None)
+
+    def has_other_code(self, frame: Frame) -> bool:
+        """Whether a class or a Python module turns this frame away, as after an update."""
+        is_code = [False] * len(ROOTS)
+        for slot, kind, argument in self.data["steps"]:
+            is_code.append(is_code[slot] or kind in ("module", "type") or argument == "__globals__")
+        failing = list(self._failing(frame))
+        # What is read from an object of another class differs too.
+        classes = {slot for slot, kind, _, _ in self.data["checks"] if kind == "type" and not is_code[slot]}
+        return any(is_code[slot] for slot in failing) and classes.isdisjoint(failing)
+
+    def _failing(self, frame: Frame) -> Iterator[int]:
+        values = dict(enumerate((frame.block, frame.args, frame.kwargs)))
+        for number, (slot, kind, argument) in enumerate(self.data["steps"], len(ROOTS)):
+            with contextlib.suppress(Exception):
+                values[number] = STEPS[kind](values[slot], argument)
         for slot, kind, argument, expected in self.data["checks"]:
             with contextlib.suppress(Exception):
-                if not names[slot].startswith("block.") or TESTS[kind](values[slot], argument) == expected:
+                if TESTS[kind](values[slot], argument) == expected:
                     continue
-            return readable(names[slot])
-        return None
+            yield slot
+
+    def _reads_its_modules(self, values: list[Any]) -> bool:
+        """A model that was loaded before its pack was imported anew still has the old module's globals."""
+        scopes = {module.__name__: vars(module) for module in self._modules(values)}
+        found = (getattr(value, "__globals__", {}) for value in values if type(value) in (FunctionType, MethodType))
+        return all(scopes.get(scope.get("__name__"), scope) is scope for scope in found)
 
     def _checked(self, frame: Frame) -> list[Any] | None:
         if torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack():
@@ -87,6 +111,8 @@ class Binding:
                 return None
         values = self._list.read([frame.block, frame.args, frame.kwargs])
         if values is None or len(set(map(id, self._tensors(values)))) != self.data["distinct tensors"]:
+            return None
+        if not self._reads_its_modules(values):
             return None
         return values if all(map(operator.is_, self._these(values), self._those(values))) else None
 

@@ -6,24 +6,23 @@ taken in one `map`, and a value is named only when it is not the very object tha
 
 from __future__ import annotations
 
-import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType
 from typing import Any
 
+from .devices import portable
 from .identity import find_module, identity
 from .outline import class_of
 
 ROOTS = ("block", "args", "kwargs")  # the first slots; each step fills one more
 _UNSEEN = object()
-_module = functools.lru_cache(maxsize=256)(find_module)
 
 Step = Sequence[Any]  # the slot that it reads, its kind, and its argument
 Check = Sequence[Any]  # the same, and what is expected
 STEPS: dict[str, Callable[[Any, Any], Any]] = {
-    "module": lambda _, name: _module(name),
+    "module": lambda _, name: find_module(name),
     "attribute": getattr,
     "item": operator.getitem,
     "entry": type(vars(object)).get,  # of a class's dictionary
@@ -39,9 +38,9 @@ TESTS: dict[str, Callable[[Any, Any], Any]] = {
     "keys": lambda value, _: identity(list(value)),
     "contains": operator.contains,
     "has": hasattr,
-    "argument": lambda value, _: f"{value.dtype} {value.device} {len(value.shape)}",
+    "argument": lambda value, _: f"{value.dtype} {portable(value.device)} {len(value.shape)}",
     "tensor": lambda value, _: (
-        f"{class_of(value).__name__} {value.dtype} {value.device} {tuple(value.shape)} {value.stride()}"
+        f"{class_of(value).__name__} {value.dtype} {portable(value.device)} {tuple(value.shape)} {value.stride()}"
     ),
 }
 

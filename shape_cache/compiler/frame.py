@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 REJECTED = object()  # the result of a call that the guards turned away
@@ -20,6 +21,13 @@ class Frame:
     tensors: dict[str, Tensor]  # by leaf name
     names: dict[tuple[str, Any], str]  # ("args", 0) or ("kwargs", "x") -> the argument's name
     sizes: dict[str, int]  # as in `Shapes`
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.tensors.values())).device
+
+    def locals(self) -> dict[str, Any]:
+        return {"block": self.block, "args": self.args, "kwargs": self.kwargs}
 
     def argument(self, name: str | None) -> Any:
         places = (place for place, other in self.names.items() if other == name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor, fx
 from ..digest import digest
 from ..errors import Miss
 from ..trie import Step
+from .devices import portable
 from .frame import Frame
 from .opaque import ATTENTION, site_of
 
@@ -64,8 +66,15 @@ def _operation(node: fx.Node) -> str:
 
 
 def check_supported(graph: fx.GraphModule, frame: Frame) -> None:
+    values = map(value_of, graph.graph.nodes)
+    if len({value.device for value in values if isinstance(value, Tensor) and not value.is_cpu}) > 1:
+        raise Miss("it computes on more than one GPU")
     for node in graph.graph.nodes:
         value = value_of(node)
+        if node.op == "placeholder" and node.meta["grapharg"].pass_arg_as_tensor:
+            # Torch may then pass it in another dtype than it has traced.
+            name = readable(input_name(node, frame) or node.name)
+            raise Miss(f"{name} is a number or an array that torch would turn into a tensor")
         if node.op == "placeholder" and not isinstance(value, (torch._subclasses.FakeTensor, torch.SymInt)):
             name = readable(input_name(node, frame) or node.name)
             raise Miss(f"{name} is a {type(value).__name__}, which a bucket cannot take")
@@ -95,14 +104,17 @@ def _function(function: Any) -> list[str]:
     return [module, name, str(getattr(sys.modules[package], "__version__", ""))]
 
 
-def graph_digest(graph: fx.GraphModule, frame: Frame) -> str:
-    """Equal only for graphs that take the same inputs and compute the same, in any process or install."""
-    return digest(_Describer(frame).graph(graph))
+def graph_digest(graph: fx.GraphModule, frame: Frame, numbers: Mapping[fx.Node, int]) -> str:
+    """Equal only for graphs that take the same inputs and compute the same, in any process or install.
+
+    `numbers` are the arguments that become an input.
+    """
+    return digest(_Describer(frame, numbers).graph(graph))
 
 
 class _Describer:
-    def __init__(self, frame: Frame) -> None:
-        self._frame = frame
+    def __init__(self, frame: Frame, numbers: Mapping[fx.Node, int]) -> None:
+        self._frame, self._numbers = frame, numbers
         self._nodes: dict[fx.Node, int] = {}
         self._symbols: dict[Any, Any] = {}
 
@@ -118,7 +130,8 @@ class _Describer:
             target = name if name in self._frame.tensors else None
         elif node.op in ("get_attr", "call_module"):
             target = self._constant(fx.graph_module._get_attr(graph, target))
-        return [node.op, *map(self._value, (target, node.args, node.kwargs, value_of(node)))]
+        args = tuple(... if place == self._numbers.get(node) else item for place, item in enumerate(node.args))
+        return [node.op, *map(self._value, (target, args, node.kwargs, value_of(node)))]
 
     def _constant(self, value: Any) -> Any:
         if isinstance(value, fx.GraphModule):
@@ -132,7 +145,7 @@ class _Describer:
         if isinstance(value, fx.Node):
             return f"%{self._nodes[value]}"
         if isinstance(value, Tensor):
-            return [str(value.dtype), str(value.device), self._value(value.shape), self._value(value.stride())]
+            return [str(value.dtype), str(portable(value.device)), *map(self._value, (value.shape, value.stride()))]
         if isinstance(value, _SYMBOLIC):
             return self._expression(value.node.expr)
         if isinstance(value, (list, tuple)):
@@ -143,7 +156,7 @@ class _Describer:
             return ["slice", *map(self._value, (value.start, value.stop, value.step))]
         if callable(value):
             return _function(value)
-        return repr(value)
+        return repr(portable(value) if isinstance(value, torch.device) else value)
 
     def _expression(self, expression: Any) -> str:
         """With symbols numbered by first use: their own names depend on how the arguments were passed."""

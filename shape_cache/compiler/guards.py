@@ -22,7 +22,7 @@ from ..coverage import Shapes
 from ..digest import nested_code
 from ..expressions import Expression
 from .binding import VERSION, Binding
-from .checklist import ROOTS, STEPS, TESTS
+from .checklist import ROOTS, STEPS, TESTS, Checklist
 from .effects import Overwrites
 from .frame import Frame
 from .graph import placeholders
@@ -61,9 +61,11 @@ class Guards:
         self._tracked = [tracked.source for tracked in context.fake_mode.shape_env.tracked_fakes]
         self._code: list[CodeType] | None = list(context.traced_code) if hasattr(context, "traced_code") else None
         arguments = [node.meta["grapharg"] for node in placeholders(graph)]
-        self._inputs = [None if argument.pass_arg_as_tensor else argument.source for argument in arguments]
+        self._inputs = [argument.source for argument in arguments]
 
-    def binding(self, frame: Frame, shapes: Shapes, entry: Any, result: Any, overwrites: Overwrites) -> Binding:
+    def binding(
+        self, frame: Frame, shapes: Shapes, entry: Any, result: Any, overwrites: Overwrites, numbers: Sequence[float]
+    ) -> Binding:
         """`entry` is the function that was traced, and `result` the form of its result. Raises Unnameable."""
         if self._code is None or None in self._inputs:
             raise Unnameable("an input or the traced code is not known")
@@ -98,8 +100,21 @@ class Guards:
                 "result": result,
                 "overwritten": list(overwrites.inputs.items()),
                 "returned": list(overwrites.returned.items()),
+                "numbers": list(numbers),
             }
         )
+
+    def checklist(self, frame: Frame, entry: Any) -> Checklist:
+        """What Dynamo trusts not to change, as far as it can be named. It completes a trace that has no binding."""
+        writer = _Writer(frame, entry.__globals__)
+        for kind, source, options in self._guards:
+            with contextlib.suppress(Exception):
+                if kind in _TESTS and not writer.is_stand_ins_hooks(source):
+                    writer.guard(kind, writer.slot(source), options.get("attr", options.get("key")))
+        for check in (writer.check_code, writer.check_absences):
+            with contextlib.suppress(Unnameable):
+                check(self._code or [])
+        return Checklist(list(writer.steps), [[*check, expected] for check, expected in writer.checks.items()])
 
 
 def result_form(result: Any, outputs: Sequence[Any], frame: Frame) -> Any:

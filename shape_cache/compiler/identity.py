@@ -12,12 +12,14 @@ from typing import Any
 import torch
 
 from ..digest import digest, portable_code
+from .devices import portable
 
 PLAIN = (type(None), bool, int, float, str, bytes, slice, range, type(...), torch.dtype, torch.device, torch.layout)
 _PACK = __name__.removesuffix("shape_cache.compiler.identity")  # in ComfyUI, the path of the pack's folder and a dot
 _LEFT_WHOLE = ("einops", "torchvision")  # Dynamo does not look into their functions, so a version must fix them
 _REMEMBERED = 4096
 _names: dict[int, tuple[Any, str]] = {}
+_full_names: dict[str, str] = {}
 
 
 class Unnameable(Exception):
@@ -33,16 +35,18 @@ def module_name(name: str) -> str:
 
 def find_module(name: str) -> ModuleType:
     """The reverse of `module_name`, among the modules that are loaded. Raises LookupError."""
-    if name.startswith("/"):
-        found = [module for other, module in sys.modules.copy().items() if module_name(other) == name]
-        return {1: found}[len(found)][0]
-    return sys.modules[_PACK + name[1:] if name.startswith(".") else name]
+    if not name.startswith("/"):
+        return sys.modules[_PACK + name[1:] if name.startswith(".") else name]
+    if _full_names.get(name) not in sys.modules:  # only the name is kept, since a pack may be imported anew
+        found = [other for other in sys.modules.copy() if module_name(other) == name]
+        _full_names[name] = {1: found}[len(found)][0]
+    return sys.modules[_full_names[name]]
 
 
 def identity(value: Any) -> str:
     kind = type(value)
     if kind in PLAIN:
-        return repr(value)
+        return repr(portable(value) if kind is torch.device else value)
     if kind is FunctionType:
         # The name too: torch makes several of its functions from one piece of code.
         return f"{value.__name__} {_fixed(value.__code__)} in {_home(value.__globals__.get('__name__', ''))}"

@@ -14,13 +14,17 @@ from torch import fx
 
 from ..errors import Miss
 from .buffers import Schedule, write_in_place
+from .cpp_settings import portable_cpp
 from .gpu import gpu_settings
+from .graph import value_of
+from .isolation import own_random_numbers
 from .program import Program
 from .rewrites import gelu, rsqrt
-from .scratch import checked_headers, own_inductor_folder
+from .scratch import checked_headers
 from .versions import keeping_roundings, patched
 
 _MODES = {"default": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+_16_BITS = (torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,6 @@ class Tuning:
 
     decompositions: dict[Any, Any] = field(default_factory=dict)  # by custom op, torch operations that can be fused
     rewrites: Sequence[Callable[[fx.GraphModule], None]] = ()
-    exact_rounding: bool = False  # round to 16 bits after each operation, as eager does
 
 
 def build(
@@ -66,10 +69,14 @@ def build(
     for rewrite in tuning.rewrites:
         rewrite(graph)
     on_cpu = all(item.is_cpu for item in inputs if isinstance(item, torch.Tensor))
+    values = [*inputs, *map(value_of, graph.graph.nodes)]
+    # A fused kernel would round once, where eager rounds after each operation.
+    rounds = any(isinstance(value, torch.Tensor) and value.dtype in _16_BITS for value in values)
     with (
-        own_inductor_folder() if on_cpu else contextlib.nullcontext(),
+        own_random_numbers(),
+        portable_cpp() if on_cpu else contextlib.nullcontext(),
         checked_headers() if on_cpu else contextlib.nullcontext(),
-        keeping_roundings() if tuning.exact_rounding else contextlib.nullcontext(),
+        keeping_roundings() if rounds else contextlib.nullcontext(),
         # Torch's own caches stay out of it: a hit would skip `generate`, and a damaged entry would fail it.
         patched(autograd_config, enable_autograd_cache=False, enable_remote_autograd_cache=False),
         patched(
@@ -87,7 +94,7 @@ def build(
             # On a CPU, bringing two loops together saves no launch, and keeps the tensors of both alive at once.
             reorder_for_locality=config.reorder_for_locality and not on_cpu,
             score_fusion_memory_threshold=2**62 if on_cpu else config.score_fusion_memory_threshold,
-            emulate_precision_casts=config.emulate_precision_casts or tuning.exact_rounding,
+            emulate_precision_casts=config.emulate_precision_casts or rounds,
             cpp_wrapper=False,
             benchmark_harness=False,
         ),

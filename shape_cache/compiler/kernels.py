@@ -7,6 +7,7 @@ from typing import Any
 from ..digest import digest
 from ..store import Blobs
 from . import cpp_kernels, triton_kernels
+from .devices import pointed_at
 
 _TRITON_DRIVER = "triton/driver"
 
@@ -19,6 +20,7 @@ class BuiltKernels:
 
         self._inductor: Any = AsyncCompile()
         self._kernels: dict[str, Any] = {}
+        self._blobs: Blobs | None = None
 
     def cpp_pybinding(self, argtypes: list[str], source: str) -> Any:
         return self._keep(_cpp_name(argtypes, source), self._inductor.cpp_pybinding(argtypes, source))
@@ -30,12 +32,16 @@ class BuiltKernels:
         """Every kernel is ready when it is returned."""
 
     def blobs(self) -> Blobs:
+        """They are read once, from the build's own folder."""
+        if self._blobs is not None:
+            return self._blobs
         blobs = {
             name: (cpp_kernels if name.startswith("cpp/") else triton_kernels).dump(kernel)
             for name, kernel in self._kernels.items()
         }
         if any(name.startswith("triton/") for name in blobs) and (driver := triton_kernels.dump_driver()):
             blobs[_TRITON_DRIVER] = driver
+        self._blobs = blobs
         return blobs
 
     def _keep(self, name: str, kernel: Any) -> Any:
@@ -74,4 +80,4 @@ def _cpp_name(argtypes: list[str], source: str) -> str:
 
 
 def _triton_name(name: str, source: str) -> str:
-    return f"triton/{digest([name, source])}"
+    return f"triton/{digest([name, pointed_at(source, 0)])}"

@@ -5,14 +5,13 @@ They exist only for tracing and code generation. `source` turns each into a call
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from ..errors import Miss
+from .isolation import checkpoint
 
 ALIGNMENT = 16  # bytes; generated GPU code assumes it of every tensor
 WEIGHTS = "weights"
@@ -103,6 +102,7 @@ def zeros(site: Site) -> Operation:
     """For a run whose result nobody needs."""
 
     def operation(_: Any, input: Any, shape: tuple[int, ...]) -> Any:
+        checkpoint()
         if site.kind == WEIGHTS:
             return [torch.zeros(shape, dtype=site.dtype, device=site.device) for _ in range(site.tensors)]
         result = (input[0] if site.kind == ATTENTION else input).new_zeros(shape, dtype=site.dtype)
@@ -111,15 +111,12 @@ def zeros(site: Site) -> Operation:
     return operation
 
 
-@contextlib.contextmanager
-def watching_writes(tensor: Tensor, objection: str) -> Iterator[Tensor]:
-    """A copy of `tensor`, and a Miss if the copy is written to. Comparing values would stall a GPU."""
+def watched_copy(tensor: Tensor) -> tuple[Tensor, Callable[[], bool]]:
+    """With a function that tells whether it has been written to. Comparing values would stall a GPU."""
     with torch.inference_mode(False), torch.no_grad():  # only ordinary tensors count their writes
         copy = tensor.clone()
     version = copy._version
-    yield copy
-    if copy._version != version:
-        raise Miss(objection)
+    return copy, lambda: copy._version != version
 
 
 def _untraced(*_: Any) -> Any:

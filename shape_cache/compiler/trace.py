@@ -29,12 +29,17 @@ from . import graph as graphs
 from . import inductor
 from .assumptions import Assumptions
 from .binding import Binding
+from .checklist import Checklist
 from .custom_ops import packages_of
 from .effects import Overwrites, check_no_python_effects
 from .frame import REJECTED, Frame, Runner
 from .guards import Guards, result_form
-from .program import Program
+from .isolation import checkpoint, tracing_alone
+from .numbers import Numbers, numbers_tensor
+from .opaque import zeros
+from .program import LateFailure, Program
 from .rewrites import KeepSizesSymbolic
+from .scratch import own_inductor_folder
 from .versions import mark_unbacked_batch, patched
 
 log = logging.getLogger("shape_cache")
@@ -46,7 +51,7 @@ _serial = itertools.count()
 
 
 class _Accepted(Exception):
-    """The guards passed, and no program was plugged in."""
+    """The guards passed, and no program was plugged in. Its arguments are the graph's inputs."""
 
 
 def _entry(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -70,12 +75,22 @@ class Trace:
     steps: list[Step]
     packages: list[str]  # of its custom ops; known after a build
     overwrites: Overwrites
+    numbers: tuple[float, ...]  # that its program takes as an input
 
     def __init__(
-        self, policy: Policy, scratch: str | None, made_for: str | None = None, tuning: inductor.Tuning | None = None
+        self,
+        policy: Policy,
+        scratch: str | None,
+        made_for: str | None = None,
+        tuning: inductor.Tuning | None = None,
+        *,
+        is_block: bool = True,
     ) -> None:
+        self._is_block = is_block  # else it has no number that anyone tunes
         self._policy, self._scratch, self._tuning = policy, scratch, tuning or inductor.Tuning()
         self._guards: Guards | None = None
+        self._is_bindable = False
+        self._checklist: Checklist | None = None
         self.binding: Binding | None = None
         # Dynamo keeps its cache on the code object and its helpers in the globals. With both its own,
         # a trace meets no recompile limit, shares nothing, and is freed whole.
@@ -88,57 +103,81 @@ class Trace:
 
     def record(self, frame: Frame, shapes: Shapes, unbacked: list[str], *, build: bool) -> Built | None:
         """Traces the frame without running it. Raises Miss if that fails; a failed build sets `failure`."""
-        outcome: list[Built | Miss | None] = []
+        with _tracing, own_inductor_folder() if build else contextlib.nullcontext():
+            built, inputs = self._record(frame, shapes, unbacked, build)
+            return built and self._tried(built, inputs, frame.device)
+
+    def _tried(self, built: Built, inputs: Sequence[Any], device: torch.device) -> Built | None:
+        """Runs the kernels once, with zeros from whatever they call. That is when Triton's are tuned."""
+        checkpoint()
+        program = built.program.with_numbers(numbers_tensor(self.numbers, device))
+        operations = [zeros(site) for site in program.sites]
+        given = [item.clone() if index in self.overwrites.inputs else item for index, item in enumerate(inputs)]
+        try:
+            with torch.no_grad():
+                program(given, operations, operations, None)
+            program.blobs()
+        except Exception as error:
+            cause = LateFailure.cause_of(error)
+            if isinstance(cause, (torch.OutOfMemoryError, MemoryError)):
+                raise cause from None
+            self.failure, self.binding = f"its bucket failed when it ran ({summary(cause)})", None
+            return None
+        return built
+
+    def _record(
+        self, frame: Frame, shapes: Shapes, unbacked: list[str], build: bool
+    ) -> tuple[Built | None, Sequence[Any]]:
+        outcome: list[Built | None] = []
+        given: Sequence[Any] = ()
 
         def inspect(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
-            try:
-                outcome.append(self._inspect(graph, inputs, frame, shapes, unbacked, build))
-            except Miss as miss:
-                outcome.append(miss)
+            """A refusal ends the trace here, or Dynamo would run the block's bytecode up to the graph."""
+            outcome.append(self._inspect(graph, inputs, frame, shapes, unbacked, build))
 
         for name in unbacked:
             mark_unbacked_batch(frame.tensors[name])
         _mark_channels_static(frame)
         backend = _Backend(inspect)
         try:
-            with _tracing, _settings(self._policy), contextlib.suppress(_Accepted):
+            with _settings(self._policy), tracing_alone():
                 compiled = torch.compile(self._function, backend=backend, fullgraph=True, dynamic=self._policy.dynamic)
-                if self._call(compiled, frame, None) is REJECTED:
-                    raise Miss("torch.compile is switched off in this process")
+                try:
+                    if self._call(compiled, frame, None) is REJECTED:
+                        raise Miss("torch.compile is switched off in this process")
+                except _Accepted as accepted:
+                    given = accepted.args
         except Exception as error:
             if isinstance(_cause(error), torch.OutOfMemoryError):
                 raise _cause(error) from None
             log.debug("Tracing failed", exc_info=True)
-            raise error if isinstance(error, Miss) else Miss(_trace_failure(error)) from None
+            raise Miss(str(_cause(error)) if isinstance(_cause(error), Miss) else _trace_failure(error)) from None
         finally:
             backend.inspect = None  # Dynamo keeps the backend, which must not keep the model
         if not outcome:
             raise Miss("it computes nothing that Inductor could compile")
-        result = outcome.pop()
-        if isinstance(result, Miss):
-            raise Miss(str(result))
         backend.overwrites = self.overwrites
-        self.binding = self._binding(frame, shapes, backend)
-        return result
+        guards, self._guards = self._guards, None
+        self._checklist = guards and guards.checklist(frame, self._function)
+        self.binding = self._binding(guards, frame, shapes, backend) if guards and self._is_bindable else None
+        return outcome.pop(), given
 
     def run(self, frame: Frame, program: Runner) -> Any:
         """The block's result, or REJECTED, in which case nothing has run."""
         return self._call(self._lookup, frame, program)
 
     def accepts(self, frame: Frame) -> bool:
-        try:
-            self._call(self._lookup, frame, None)
-        except _Accepted:
-            return True
-        return False
+        """By its guards alone: no code of the block runs."""
+        if self._checklist and self._checklist.read([frame.block, frame.args, frame.kwargs]) is None:
+            return False
+        with torch.no_grad():
+            return any(entry.guard_manager.check(frame.locals()) for entry in self._cache_entries())
 
     def objection(self, frame: Frame) -> str | None:
         """The attribute or argument whose guard turns this frame away, if it has a plain name."""
         for entry in self._cache_entries():
             with torch.no_grad():
-                failed = entry.guard_manager.check_verbose(
-                    {"block": frame.block, "args": frame.args, "kwargs": frame.kwargs}
-                )
+                failed = entry.guard_manager.check_verbose(frame.locals())
             for guard in failed.verbose_code_parts:
                 if found := re.search(r"""(?:L\[')?\bblock(?:'\])?((?:\.\w+|\['\w+'\])+)""", guard.partition("#")[0]):
                     return graphs.readable("block" + re.sub(r"\['(\w+)'\]", r".\1", found[1]))
@@ -149,15 +188,12 @@ class Trace:
         """False once other code has called `torch._dynamo.reset()`."""
         return bool(self._cache_entries())
 
-    def _binding(self, frame: Frame, shapes: Shapes, backend: _Backend) -> Binding | None:
+    def _binding(self, guards: Guards, frame: Frame, shapes: Shapes, backend: _Backend) -> Binding | None:
         """Only Dynamo's bytecode knows how the result is put together, so it is given marked outputs."""
-        guards, self._guards = self._guards, None
-        if guards is None:
-            return None
         backend.marked = [torch.empty(0) for _ in range(backend.outputs)]
         try:
             form = result_form(self._call(self._lookup, frame, None), backend.marked, frame)
-            return guards.binding(frame, shapes, self._function, form, self.overwrites)
+            return guards.binding(frame, shapes, self._function, form, self.overwrites, self.numbers)
         except Exception:
             log.debug("The bucket has no binding, so a restore will trace it", exc_info=True)
             return None
@@ -187,11 +223,12 @@ class Trace:
         graphs.check_supported(graph, frame)
         check_no_python_effects(frame, self._scratch)
         self.overwrites = Overwrites.of(graph, frame)
-        assumptions = Assumptions(graph, frame, shapes)
-        self.digest = graphs.graph_digest(graph, frame)
+        numbers = Numbers.of(graph, frame.device) if self._is_block else Numbers()
+        assumptions = Assumptions(graph, frame, numbers.without_settings(shapes))
+        self.digest, self.numbers = graphs.graph_digest(graph, frame, numbers.places), tuple(numbers.values)
         self.steps = graphs.steps(graph)
         traced = assumptions.coverage(unbacked)
-        self._guards = Guards(graph, traced.conditions) if assumptions.complete else None
+        self._guards, self._is_bindable = Guards(graph, traced.conditions), assumptions.complete
         if not build:
             return None
         if differences := traced.differences(shapes):
@@ -200,17 +237,20 @@ class Trace:
         try:
             self.overwrites.defer(graph)
             assumptions.update_asserts()
-            program = inductor.build(
-                graph, inputs, self._policy.mode, self._tuning, [*self.overwrites.inputs], unbacked=bool(unbacked)
-            )
+            with numbers.as_input(graph, frame.device) as more:
+                settings = self._policy.mode, self._tuning, [*self.overwrites.inputs]
+                program = inductor.build(graph, [*inputs, *more], *settings, unbacked=bool(unbacked))
             coverage = assumptions.coverage(unbacked)
-            self._guards = self._guards if assumptions.complete else None
+            self._is_bindable = assumptions.complete
             return Built(program, coverage)
         except Exception as error:
             if isinstance(_cause(error), torch.OutOfMemoryError):  # while tuning; the next job may have room
                 raise
+            checkpoint()
             log.debug("Building failed", exc_info=True)
-            self.failure, self._guards = f"its build failed ({summary(_cause(error))})", None
+            cause = _cause(error)
+            self.failure = str(cause) if isinstance(cause, Miss) else f"its build failed ({_with_its_line(cause)})"
+            self._is_bindable = False
             return None
 
 
@@ -231,7 +271,7 @@ class _Backend:
                 return self.marked
             program = _program.get()
             if program is None:
-                raise _Accepted
+                raise _Accepted(*inputs)
             return self.overwrites.apply(inputs, program(inputs))
 
         return socket
@@ -268,6 +308,13 @@ def _cause(error: Exception) -> Exception:
     """The error inside Dynamo's and Inductor's wrappers."""
     inner = getattr(error, "inner_exception", None)
     return error if inner is None else _cause(inner)
+
+
+def _with_its_line(error: Exception) -> str:
+    """A compiler's error says only that it is one. The cause is in its output."""
+    lines = str(getattr(error, "output", None) or "").strip().splitlines()
+    line = next((line for line in lines if "error" in line.lower()), lines[0] if lines else None)
+    return f"{summary(error)}: {line.strip()[-240:]}" if line else summary(error)
 
 
 def _trace_failure(error: Exception) -> str:

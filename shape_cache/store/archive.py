@@ -8,7 +8,6 @@ import stat
 import zipfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import asdict
 from pathlib import Path
 
 from ..amounts import size_words
@@ -16,7 +15,6 @@ from ..bucket import Header, install_of
 from ..digest import digest, is_digest
 from ..errors import ShapeCacheError
 from ..files import parsed_json, write_atomically, writing_atomically
-from ..notes import Notes
 from . import bucket_file, layout
 from .interface import OtherFormat, UnreadableBucket
 from .local import LocalStore
@@ -41,8 +39,8 @@ def write(path: Path, store: LocalStore, buckets: Iterable[bucket_file.Content])
             raise BadArchive("There is no intact bucket to export.")
         for name in sorted(companions(headers)):
             with contextlib.suppress(FileNotFoundError), open(store.folder / name, "rb") as source:
-                if (data := _cleaned(name, source.read(_largest(name)))) is not None:
-                    archive.writestr(name, data)
+                if (cleaned := _cleaned(name, source.read(_largest(name)))) is not None:
+                    archive.writestr(name, cleaned)
         archive.writestr(MANIFEST, json.dumps({"format": FORMAT, "files": len(archive.namelist())}))
     return headers
 
@@ -66,7 +64,7 @@ def _largest(name: str) -> int:
 
 
 def _cleaned(name: str, data: bytes) -> bytes | None:
-    """What a store would read of a small file, written anew. None for a damaged one, which jobs make again."""
+    """A small file as it is passed on. None for a damaged one, which jobs make again."""
     if name.endswith(".pin"):
         return b""
     try:
@@ -74,7 +72,7 @@ def _cleaned(name: str, data: bytes) -> bytes | None:
     except ValueError:
         return None
     if name.endswith(layout.NOTES):
-        return json.dumps(asdict(Notes.from_json(content))).encode()
+        return data if isinstance(content, dict) else None
     count = layout.count_in(content)
     return None if count is None else json.dumps({"runs": count}).encode()
 

@@ -1,6 +1,7 @@
 """The default settings on a new install: no job waits for a build."""
 
 import shutil
+import time
 
 import psutil
 import pytest
@@ -48,12 +49,27 @@ def test_a_job_that_fits_only_compiled_waits_for_its_build_and_is_verified_on_fe
     fresh.wait_for_builds()
 
 
-@pytest.mark.parametrize("model", [small("one-level UNet"), "wan-quantised"], ids=["UNet", "quantised"])
-def test_other_kinds_of_block_reach_the_worker(fresh, model):
-    before = fresh.request("/probe/counts")
-    assert submit_checked(fresh, workflow(model, NODE, **SMALL)).eager
-    fresh.wait_for_builds()
-    job = submit_checked(fresh, workflow(model, NODE, size=(96, 80)))
+@pytest.mark.parametrize(
+    ("model", "greedy"), [(small("one-level UNet"), False), ("wan-quantised", True)], ids=["UNet", "quantised, greedy"]
+)
+def test_ten_queued_jobs_on_a_full_card_end_compiled(fresh, tmp_path, model, greedy):
+    before, start = fresh.request("/probe/counts"), len(fresh.log)
+    jobs = [workflow(model, NODE, ("FullCard", {"greedy": greedy}), **SMALL) for _ in range(10)]
+    for number, nodes in enumerate(jobs[:9]):  # each takes a while, so that the queue is never empty
+        until = str(tmp_path / str(number))
+        nodes["save"]["inputs"]["samples"] = nodes.add("hold", "Hold", samples=["sampler", 0], until=until)
+    ids = list(map(fresh.queue, jobs))
+    for number, id in enumerate(ids[:9]):
+        fresh.wait_for(lambda id=id: any(run["prompt_id"] == id for run in fresh.request("/shape_cache/runs")["runs"]))
+        if number == 1 and not greedy:
+            fresh.wait_for_builds()  # beside a job
+        elif number < 5:
+            time.sleep(1.2)  # in which the builder looks for room
+        (tmp_path / str(number)).touch()
+    fresh.history(ids[-1])
+    first, last = (fresh.request(f"/shape_cache/runs/{id}")["runs"][0] for id in (ids[0], ids[-1]))
+    assert (first["compiled_calls"], last["eager_calls"], "holds the queue" in fresh.log[start:]) == (0, 0, greedy)
+    job = submit_checked(fresh, workflow(model, NODE, ("RoomyCard", {"nonce": int(greedy)}), size=(96, 80)))
     assert (job.compiled, job.reasons, fresh.request("/probe/counts")) == (True, "", before)
 
 
@@ -70,9 +86,9 @@ def test_a_killed_worker_is_reported_and_the_next_job_asks_again(fresh):
     assert submit_checked(fresh, nodes[2]).compiled
 
 
-def test_another_packs_model_is_built_in_the_server_while_the_queue_is_empty(fresh, tmp_path):
+def test_another_packs_model_is_built_in_the_idle_server_and_a_job_does_not_wait_for_that(fresh, tmp_path):
     node, before = compile_node(background=True, freeze_after_warmup=True), fresh.request("/probe/counts")
-    held = workflow(small("unknown"), node, **SMALL)
+    held = workflow(small("unknown"), node, ("HeldBuild", {"until": str(tmp_path / "build")}), **SMALL)
     held["save"]["inputs"]["samples"] = held.add("hold", "Hold", samples=["sampler", 0], until=str(tmp_path / "go"))
     id = fresh.queue(held)
     try:
@@ -80,7 +96,12 @@ def test_another_packs_model_is_built_in_the_server_while_the_queue_is_empty(fre
         assert fresh.request("/probe/counts") == before
     finally:
         (tmp_path / "go").touch()
-    fresh.history(id)
+    try:
+        fresh.wait_for((tmp_path / "build.held").exists)
+        assert submit_checked(fresh, workflow(small("unknown"), node, **SMALL)).eager
+        assert fresh.request("/probe/counts")["builds"] == before["builds"]
+    finally:
+        (tmp_path / "build").touch()
     fresh.wait_for_builds()
     (run,) = fresh.request(f"/shape_cache/runs/{id}")["runs"]
     assert "while the queue is empty: a worker cannot import its class Mixer." in " ".join(run["reasons"])

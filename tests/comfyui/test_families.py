@@ -37,6 +37,7 @@ def test_one_warm_up_job_covers_all_later_ones(server, family):
     assert first.run["compiled_calls"] == 2 * sum(region["blocks"] for region in model["regions"])
     scale, frames = {"Flux.2": (16, ""), "LTXV": (32, ", 9 frames")}.get(family, (8, ""))
     frames = ", 5 frames" if family in ("Wan", "HunyuanVideo") else frames
+    assert first.run["summary"].startswith("compiled, after"), first.run["chosen_share"]
     assert first.run["sizes"] == [f"{16 * scale}x{16 * scale}{frames}"]
     size = "any size and frame count" if frames else "any size"
     batches = ("batch 1", "batch 2 or more") if BACKED else ("any batch",)
@@ -58,6 +59,12 @@ def test_what_is_replaced_inside_a_chain_of_blocks_takes_effect(server, what):
     done = with_and_without(server, workflow(model, frozen, ("ReplacedInAStack", {"what": what}), **job), 2e-5, 1e-4)
     assert done.run["compiled_calls"] + done.run["eager_calls"] == 6 * 87
     assert done.run["compiled_calls"] > 4 * 87
+
+
+def test_hidreams_share_counts_what_is_around_its_experts(server):
+    job = submit_checked(server, workflow(small("HiDream"), compile_node(), size=(64, 64), tokens=8, steps=1))
+    assert (job.compiled, job.run["compiled_share"]) == (True, pytest.approx(0.7, abs=0.04))
+    assert job.run["summary"].endswith("%): only parts of its blocks can be compiled")
 
 
 def test_a_warm_up_at_batch_3_and_one_frame_covers_smaller_batches_and_more_frames(server):

@@ -22,10 +22,15 @@ def test_cancel_answers_before_the_next_block(warm, cancel, calls):
     assert submit_checked(warm, workflow("flux", compile_node())).compiled
 
 
-def test_cancel_during_a_build_stops_the_job_and_keeps_the_build(server):
-    node = compile_node(dynamic=False)
-    job = server.submit(workflow(small("unknown"), node, ("CancelInBuild", {}), **SMALL))
-    assert (was_cancelled(job), job.builds, job.run["compiled_calls"], job.run["eager_calls"]) == (True, 1, 0, 0)
+def test_cancel_does_not_wait_for_a_build_which_goes_on_and_is_kept(server, tmp_path):
+    node, held = compile_node(dynamic=False), ("HeldBuild", {"until": str(tmp_path / "go"), "cancel": True})
+    before = set(server.store.glob("*/*.safetensors"))
+    try:
+        job = server.submit(workflow(small("unknown"), node, held, **SMALL))
+    finally:
+        (tmp_path / "go").touch()
+    assert (was_cancelled(job), job.builds, job.run["compiled_calls"], job.run["eager_calls"]) == (True, 0, 0, 0)
+    server.wait_for(lambda: set(server.store.glob("*/*.safetensors")) - before)
     again = submit_checked(server, workflow(small("unknown"), node, **SMALL))
     assert (again.builds, again.compiled) == (0, True)
 
@@ -89,7 +94,8 @@ def test_after_unloading_no_model_and_no_weight_is_left(install):
     with install().running() as server:
         empty = server.memory_after_freeing()
         assert server.submit(workflow(model, ("Watch", {}), compile_node(), **SMALL)).builds == 1
-        assert server.submit(workflow(model, compile_node(scope="whole"), ("TorchHook", {"path": "tower"}), **SMALL))
+        hooked = server.submit(workflow(model, compile_node(scope="whole"), ("TorchHook", {"path": "tower"}), **SMALL))
+        assert (hooked.error, hooked.eager, "a hook on tower" in hooked.reasons) == (None, True, True)
         held = server.request("/probe/memory")
         freed = server.memory_after_freeing()
     assert held["watched"] == 1

@@ -72,6 +72,16 @@ def test_a_patch_that_overwrites_a_layers_input_takes_effect(warm):
     assert "a patch on self_attn.q overwrites the layer's input" in job.reasons
 
 
+@pytest.mark.parametrize("block", [0, 2], ids=["the long way", "a lane"])
+@pytest.mark.parametrize(
+    ("unfit", "words"), [("shape", "where the graph expects"), ("input", "overwrites the layer's")]
+)
+def test_no_patch_runs_twice_when_a_later_one_makes_the_bucket_fail(warm, unfit, words, block):
+    nodes = workflow("wan", compile_node(), ("StatefulAndUnfit", {"unfit": unfit, "block": block}), **SMALL)
+    job = with_and_without(warm, nodes)
+    assert (job.builds, words in job.reasons) == (0, True)
+
+
 def easy_cache(threshold):
     return "EasyCache", {"reuse_threshold": threshold, "start_percent": 0.0, "end_percent": 1.0, "verbose": False}
 

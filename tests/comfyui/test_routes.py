@@ -192,6 +192,14 @@ def test_a_bad_request_is_refused_with_its_cause_and_changes_nothing(stocked):
         *((MODEL, data, {}, 400, "The body is not JSON") for data in (b"", b"{", b"\xff\xfe\xfd", b"[" * 1000)),
         (BUCKET, bucket_file(stocked).read_bytes()[:4096], {}, 400, "more than 1024 bytes"),
         (MODEL, {"model_hash": model}, {"content_type": "text/plain"}, 415, "must be application/json"),
+        (
+            MODEL,
+            {"model_hash": model},
+            {"headers": {"Content-Encoding": "gzip"}},
+            400,
+            "not encoded as its headers say",
+        ),
+        ("/shape_cache/status?x=1", None, {}, 400, "This route takes none."),
         (MODEL, {"model_hash": SOME}, {}, 404, f"There is no model {SOME}."),
         *((f"/shape_cache/runs?last={text}", None, {}, 400, "from 1 to 200") for text in ("0", "201", "x", "-1", "")),
         ("/shape_cache/runs?prompt_id=1", None, {}, 400, "This route takes only last."),
@@ -209,7 +217,12 @@ def test_a_bad_request_is_refused_with_its_cause_and_changes_nothing(stocked):
 def test_damaged_files_and_notes_do_not_spoil_the_list(stocked):
     folder = bucket_file(stocked).parent
     (folder / f"{SOME}.safetensors").write_bytes(b"no bucket")
-    for notes in (b"", b"[]", b'{"labels": [1, "kept"], "hits": {"a": "b"}, "used_at": NaN, "part": 3}'):
+    for notes in (
+        b"",
+        b"[]",
+        b"[" * 200_000,
+        b'{"labels": [1, "kept"], "hits": {"a": "b"}, "used_at": NaN, "part": 3}',
+    ):
         (folder / "model.json").write_bytes(notes)
         model = only_model(stocked)
         assert model["problems"] == [f"The stored bucket {SOME}.safetensors is damaged (its header cannot be read)."]

@@ -63,20 +63,18 @@ class TestResident:
 
 
 class TestDynamicVRAM:
-    def test_fp8_with_a_lora_passes_the_check(self, second):
-        """Such a layer computes with other weights in the call that pages it in, so the check shifts its job."""
+    def test_the_check_does_not_change_the_picture_of_fp8_with_a_lora(self, second):
+        """Such a layer computes with other weights in the call that pages it in, which must stay the job's call."""
         loader = "UNETLoader", {"unet_name": "flux.safetensors", "weight_dtype": "fp8_e5m2"}
         chain = lora("flux"), compile_node(), ("DynamicVRAM", {"evict": False})
-        first = second.submit(workflow(loader, *chain, **SMALL))
-        assert (first.error, first.run["restored"], first.compiled, first.reasons) == (None, 2, True, "")
-        assert submit_checked(second, workflow(loader, *chain, **SMALL)).compiled
+        first = submit_checked(second, workflow(loader, *chain, **SMALL))
+        assert (first.run["restored"], first.compiled, first.reasons) == (2, True, "")
 
     def test_the_check_does_not_add_a_lora_to_a_prefetched_layer_again(self, second):
         job = submit_checked(second, workflow("wan", lora("wan"), compile_node(), PREFETCH, **SMALL))
         assert (job.run["restored"], job.compiled, job.reasons) == (1, True, "")
 
-    def test_a_prefetched_block_that_fails_half_way_is_not_run_again(self, second):
-        job = second.submit(
-            workflow("wan", lora("wan"), compile_node(), ("OverwriteLayerInput", {}), PREFETCH, **SMALL)
-        )
-        assert "Running the block again would apply a LoRA twice" in job.error["exception_message"]
+    def test_a_prefetched_block_that_fails_half_way_ends_with_eagers_result(self, second):
+        unfit = "StatefulAndUnfit", {"unfit": "shape", "block": 1}
+        job = submit_checked(second, workflow("wan", lora("wan"), compile_node(), unfit, PREFETCH, **SMALL))
+        assert (job.run["compiled_calls"], "where the graph expects" in job.reasons) == (1, True)

@@ -16,6 +16,7 @@ def test_a_restored_bucket_of_triton_kernels_computes_what_eager_does(comfyui, t
     assert (built.builds, built.run["built"], restored.run["restored"]) == (1, 1, 1)
     assert built.compiler_runs > 5  # ptxas, for each kernel
     assert [(job.builds, job.traces, job.compiler_runs) for job in (restored, again)] == [(0, 0, 0)] * 2
+    assert [job["gpus"] for job in jobs] == [[5], [0], [0]]
     for job in jobs:
         assert job["error"] < 1e-5
         assert set(job["index_types"]) == {"i32"}

@@ -13,10 +13,10 @@ import psutil
 import pytest
 import torch
 from support import ROOT
-from support.toys import STATIC, Block, Compiled, Numbered, TooLargeForAWorker, Toy, spoil, toy_inputs
+from support.toys import STATIC, Block, Compiled, Numbered, Plain, TooLargeForAWorker, Toy, spoil, toy_inputs
 from support.versions import UNBACKED, batch_like_1
 
-from shape_cache import handle, job
+from shape_cache import handle, job, process
 from shape_cache.background import builder, worker
 from shape_cache.background.sketch import Sketch
 from shape_cache.call import Call
@@ -41,6 +41,10 @@ def gate(monkeypatch):
     monkeypatch.setattr(handle, "builder", job.builder)
     yield gate
     until(lambda: not workers())
+
+
+def environment():
+    return {**os.environ, "PYTHONPATH": os.pathsep.join((str(ROOT), str(ROOT / "tests")))}
 
 
 def workers():
@@ -77,10 +81,10 @@ def test_jobs_run_eagerly_until_one_worker_has_built_one_bucket_for_all_of_them(
     assert (toy.handle.wait(0.5), workers()) == (False, [])
 
     gate.is_open = True
-    (process,) = until(workers)
-    until(lambda: process.nice() > psutil.Process().nice())
+    (child,) = until(workers)
+    until(lambda: child.nice() > psutil.Process().nice())
     (entry,) = toy.handle.report()["background"]
-    assert (entry["region"], entry["where"], entry["pid"]) == ("Block", "worker", process.pid)
+    assert (entry["region"], entry["where"], entry["pid"]) == ("Block", "worker", child.pid)
     with toy.handle.run():
         toy()
         assert toy.handle.wait(300)
@@ -113,9 +117,9 @@ def test_a_worker_gives_way_when_the_memory_is_needed_and_starts_again(tmp_path,
     (tmp_path / "file").touch()
     toy = in_background(tmp_path / "file" / "store")  # which cannot be written, either
     first = toy()
-    (process,) = until(workers)
+    (child,) = until(workers)
     gate.is_open = False
-    until(lambda: not process.is_running())
+    until(lambda: not child.is_running())
     gate.is_open = True
     assert toy.handle.wait(300)
     assert (toy().compiled, first.builds) == (True, 0)
@@ -149,12 +153,32 @@ def test_a_lost_worker_is_reported_and_tried_once_more(store, monkeypatch, fault
 
 def test_the_worker_dies_with_its_process(store):
     script = f"from support.toys import *; toy = Compiled({str(store)!r}, background=True); toy(); input()"
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join((str(ROOT), str(ROOT / "tests")))}
-    with subprocess.Popen([sys.executable, "-c", script], env=environment, stdin=subprocess.PIPE) as parent:
+    with subprocess.Popen([sys.executable, "-c", script], env=environment(), stdin=subprocess.PIPE) as parent:
         (child,) = until(lambda: [c for c in psutil.Process(parent.pid).children() if "entry.py" in str(c.cmdline())])
         parent.kill()
     until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
     assert buckets(store) == []
+
+
+def test_a_short_script_ends_only_when_its_bucket_is_stored_and_says_why(store):
+    script = f"from support.toys import *; assert Compiled({str(store)!r}, Toy(Plain), background=True)().eager"
+    ended = subprocess.run(
+        [sys.executable, "-c", script], env=environment(), capture_output=True, text=True, check=True
+    )
+    assert "Shape Cache is finishing its builds, so that the next run is compiled" in ended.stderr
+    job = in_background(store, Toy(Plain))()
+    assert (job.compiled, job.builds) == (True, 0)
+
+
+def test_the_compilers_of_a_worker_that_was_killed_end_too(tmp_path):
+    (entry := tmp_path / "worker.py").write_text(
+        "import os, subprocess; os.setpgid(0, 0); print(subprocess.Popen(['sleep', '600']).pid, flush=True)"
+    )
+    with process.start_worker(entry, None) as killed:
+        compiler = psutil.Process(int(killed.stdout.readline()))
+        killed.wait()
+        process.kill_worker(killed)
+    assert until(lambda: not compiler.is_running() or compiler.status() == psutil.STATUS_ZOMBIE)
 
 
 def test_a_sketch_has_no_weight_and_keeps_no_model():
@@ -186,7 +210,7 @@ def test_code_that_only_this_process_has_is_not_served_by_a_workers_bucket(store
     assert toy().eager
     assert toy.handle.wait(300)
     assert buckets(store) == []
-    job = toy()
+    job = in_background(store, verify=False)()  # as the script's next run
     assert (job.compiled, job.builds) == (True, 1)
     assert "built in the job: a worker's code or settings differ from this process's" in job.reasons
 

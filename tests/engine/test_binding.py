@@ -1,9 +1,13 @@
 """A restore with no trace serves only the code and state that were traced. `verify` is off, so as not to help."""
 
 import contextlib
+import copy
 import dataclasses
+import importlib.machinery
 import shutil
+import sys
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +15,8 @@ from support.toys import NEVER_BUILD, STATIC, Block, Compiled, Toy, toy_inputs
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from shape_cache.compiler import binding
+from shape_cache import restoring
+from shape_cache.compiler import Trace, binding, guards
 from shape_cache.store import LocalStore
 
 helpers = types.ModuleType("helpers")
@@ -95,6 +100,11 @@ def test_a_restore_needs_no_trace(frozen):
     assert (job.compiled, job.run["restored"], job.traces, job.builds, job.compiler_runs) == (True, 1, 0, 0, 0)
 
 
+# These change only a number by which the graph scales or shifts.
+NUMBERS = ("a default", "a global", "an item of a global", "a property", "a new attribute of a module")
+NUMBERS += ("an attribute", "a new attribute", "an entry", "a lost entry")
+
+
 @pytest.mark.parametrize("when", ["before the restore", "after it", "in the middle of a run"])
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_gives_eagers_result(frozen, monkeypatch, change, when):
@@ -103,7 +113,54 @@ def test_a_change_gives_eagers_result(frozen, monkeypatch, change, when):
         if when != "before the restore":
             assert toy(prompt=6).compiled
         CHANGES[change](monkeypatch, toy)
-        assert toy(prompt=6).run["eager_calls"] == 2
+        job = toy(prompt=6)
+        assert (job.builds, job.run["eager_calls"]) == (0, 0 if change in NUMBERS else 2)
+
+
+@pytest.mark.parametrize("has_binding", [True, False], ids=["with a binding", "without"])
+def test_a_trace_that_is_still_in_memory_sees_every_change_too(frozen, monkeypatch, has_binding):
+    monkeypatch.setattr(binding.Binding, "all_in", lambda blobs: [])
+    if not has_binding:
+        monkeypatch.setattr(Trace, "_binding", lambda *_: None)
+    toy = frozen()
+    assert toy(prompt=6).traces == 1
+    monkeypatch.setattr(restoring, "_trace_like", lambda *_: None)
+    for change in (name for name in CHANGES if CHANGES[name].__qualname__ == "<lambda>"):
+        with monkeypatch.context() as patch:
+            CHANGES[change](patch, toy)
+            assert toy(prompt=6).eager, change
+        assert toy(prompt=6).compiled, change
+
+
+PACK = """
+from support.toys import Plain
+SHORT = {}
+
+class Packed(Plain):
+    def forward(self, x, context):
+        return self.first(x) if SHORT else self.second(self.first(x))
+"""
+
+
+def test_a_pack_that_is_imported_anew_and_its_old_model_each_get_their_own_constants(store, tmp_path, monkeypatch):
+    def imported(short):
+        """As ComfyUI names and loads it."""
+        (path := tmp_path / "pack.py").write_text(PACK.format(short))
+        module = types.ModuleType(str(path.with_suffix("")))
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+        importlib.machinery.SourceFileLoader(module.__name__, str(path)).exec_module(module)
+        return Toy(module.Packed)
+
+    old = imported(False)
+    assert Compiled(store, old, verify=False)().builds == 1
+    jobs = [Compiled(store, model, verify=False)() for model in (imported(True), copy.deepcopy(old))]
+    assert [(job.compiled, job.builds) for job in jobs] == [(True, 1), (True, 0)]
+
+
+def test_pythons_own_code_is_known_where_it_comes_from_a_zip(monkeypatch):
+    embedded = contextlib.contextmanager.__code__.replace(co_filename="contextlib.py")
+    monkeypatch.setattr(contextlib.contextmanager, "__code__", embedded)
+    assert [guards._is_fixed_by_key(Path(name)) for name in ("enum.py", "model.py")] == [True, False]
 
 
 def test_one_tensor_for_two_arguments_is_another_call(frozen):

@@ -1,5 +1,6 @@
 """`shape-cache doctor`, and the same check before a build."""
 
+import functools
 import json
 import logging
 import shutil
@@ -23,7 +24,9 @@ def _as_in_a_new_process():
 
 
 @pytest.fixture
-def findings(capsys, store):
+def findings(capsys, store, monkeypatch):
+    monkeypatch.setattr(doctor, "trial_failure", functools.cache(doctor.trial_failure))
+
     def run(*arguments):
         status = cli.main(["doctor", "--json", "--device", "cpu", "--store", str(store), *arguments])
         report = json.loads(capsys.readouterr().out)
@@ -37,10 +40,19 @@ def test_a_healthy_machine(capsys, warm_store):
     assert cli.main(["doctor", "--device", " CPU", "--store", str(warm_store)]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[:2] for line in lines[:-1]] == [
-        ["ok", name] for name in ("torch", "compiler", "headers", "store")
+        ["ok", name] for name in ("torch", "compiler", "headers", "build", "store")
     ]
-    assert f"{warm_store}, 1 bucket," in lines[3]
+    assert f"{warm_store}, 1 bucket," in lines[4]
     assert lines[-1] == "Shape Cache is ready for cpu."
+
+
+def test_a_compiler_that_is_found_but_fails_is_quoted(findings, tmp_path):
+    (compiler := tmp_path / "g++").write_text(
+        '#!/bin/sh\ncase "$*" in *.cpp*|*.hpp*) echo "fatal error: no omp.h"; exit 1;; esac\nexec g++ "$@"\n'
+    )
+    compiler.chmod(0o755)
+    with torch._inductor.config.patch({"cpp.cxx": (str(compiler),), "cpp_cache_precompile_headers": False}):
+        assert "(CppCompileError: C++ compile error: fatal error: no omp.h)" in findings()["build"]
 
 
 def test_the_store_is_checked_and_not_created(findings, store, tmp_path, monkeypatch):
@@ -94,11 +106,19 @@ def test_a_gpu_needs_the_triton_of_this_torch_and_no_cpp_compiler(findings, monk
     minor = ".".join(pytest.importorskip("triton").__version__.split(".")[:2])
     monkeypatch.setattr(doctor, "_system", lambda: system)
     with torch._inductor.config.patch({"cpp.cxx": (str(store / "missing"),)}):
-        assert findings("--device", "cuda").keys() <= {"device"}
+        assert findings("--device", "cuda").keys() <= {"device", *["headers"] * (system == "Windows")}
     monkeypatch.setitem(sys.modules, "triton", None)
     problem = findings("--device", "cuda")["Triton"]
     assert problem.startswith("Triton is not installed; run ")
     assert f'-m pip install {package}{minor}.*"' in problem
+
+
+def test_windows_needs_pythons_libs_and_the_very_triton_of_this_torch(findings, monkeypatch):
+    monkeypatch.setattr(doctor, "_system", lambda: "Windows")
+    monkeypatch.setattr(pytest.importorskip("triton"), "__version__", "4.1.0")
+    found = findings("--device", "cuda")
+    assert found["headers"].startswith("Python's library files are missing; copy the folders include and libs")
+    assert found["Triton"].startswith("Triton 4.1.0 is not the ")
 
 
 def test_other_problems(findings, monkeypatch, store):

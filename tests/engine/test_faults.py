@@ -12,6 +12,7 @@ from support import ROOT
 from support.buckets import answer, files_in, flip, ids_in
 from support.toys import NEVER_BUILD, Compiled, Plain, Toy, in_new_process, job_of, start_process
 
+from shape_cache.compiler import scratch
 from shape_cache.store import LocalStore, bucket_file
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs SIGKILL and mounts")
@@ -114,11 +115,9 @@ def test_a_process_whose_every_stored_file_is_damaged_finishes_and_heals_the_sto
 
 
 def test_a_damaged_inductor_folder_reaches_neither_a_restore_nor_a_build(tmp_path):
-    (tmp_path / "temporary").mkdir()
-    folders = {
-        "TMPDIR": str(tmp_path / "temporary"),
-        "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "temporary" / "inductor"),
-    }
+    """Its path has what a Windows user's name may have, which Inductor does not quote."""
+    (temporary := tmp_path / "user's files").mkdir()
+    folders = {"TMPDIR": str(temporary), "TORCHINDUCTOR_CACHE_DIR": str(temporary / "inductor")}
     script = """
         restored = Compiled("first", verify=False)()
         assert restored.compiled, restored
@@ -127,11 +126,25 @@ def test_a_damaged_inductor_folder_reaches_neither_a_restore_nor_a_build(tmp_pat
         """
     in_new_process(script, tmp_path, **folders)
     shutil.rmtree(tmp_path / "second")
-    assert {".so", ".py", ".cpp", ".gch"} <= {path.suffix for path in (tmp_path / "temporary").rglob("*")}
-    spoil_all(tmp_path / "temporary", DAMAGE["cut"])
+    assert {".so", ".py", ".cpp", ".gch"} <= {path.suffix for path in temporary.rglob("*")}
+    spoil_all(temporary, DAMAGE["cut"])
     job = in_new_process(script, tmp_path, **folders)
     assert (job.builds, job.compiled, job.reasons) == (1, True, "")
-    shutil.rmtree(tmp_path / "temporary")  # hundreds of megabytes
+    shutil.rmtree(temporary)  # hundreds of megabytes
+
+
+def test_a_living_process_keeps_its_build_folder_and_nothing_else_stays(warm_store):
+    assert Compiled(warm_store, **NEVER_BUILD)().compiled
+    own, parent = scratch.own_folder(), scratch.own_folder().parent
+    ended, young, kernel = parent / "build-ended", parent / "build-young", parent / "k0.so"
+    for folder in (ended, young):
+        shutil.copytree(own, folder, ignore=shutil.ignore_patterns("??", "triton", "locks"))
+    kernel.touch()
+    assert list(ended.glob("k*.so"))  # a restore's
+    for path in (own, ended, kernel):
+        os.utime(path, (1, 1))
+    scratch.prune(parent)
+    assert [path.exists() for path in (own, young, ended, kernel)] == [True, True, False, False]
 
 
 def test_a_bucket_that_another_process_evicts_in_the_middle_of_a_restore(warm_store, monkeypatch):

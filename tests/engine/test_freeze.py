@@ -112,7 +112,7 @@ def test_a_frozen_model_with_no_usable_bucket_warms_up_afresh(static_store, monk
     assert (second.run["frozen"], second.builds) == (True, 0)
 
 
-@pytest.mark.parametrize("content", [None, b"", b"[]", b'{"runs": "1"}', b'{"runs": -4}', b"\xff\xfe"])
+@pytest.mark.parametrize("content", [None, b"", b"[]", b'{"runs": "1"}', b'{"runs": -4}', b"\xff\xfe", b"[" * 999])
 def test_with_a_lost_count_a_model_that_has_buckets_is_warm(static_store, content):
     (count,) = static_store.glob("*/runs-*.json")
     count.unlink() if content is None else count.write_bytes(content)

@@ -46,7 +46,6 @@ CHANGES = {
     "Python": (lambda: patching("shape_cache.machine.sys", PYTHON_4), "from {}.{} to 4.0".format(*sys.version_info)),
     "platform": (lambda: patching("platform.libc_ver", lambda: ("musl", "1")), "from "),
     "device": (lambda: patching(environment, "instruction_sets", lambda: "other"), "from cpu ("),
-    "thread count": (lambda: setting(torch.set_num_threads, 17, THREADS), f"from {THREADS} to 17"),
     "the blocks' code": (lambda: patching(Block, "mix", lambda self, x, context: x), "from "),
     "comfy-kitchen": (lambda: patching(Host, "ingredients", lambda self: {"comfy-kitchen": "2"}), "from unset to 2"),
     "format": (lambda: patching("shape_cache.model.FORMAT", 2), "from 1 to 2"),
@@ -87,6 +86,21 @@ def test_a_change_of_policy_is_a_miss_that_names_it(warm_store, name):
     assert (missed.eager, f"{name} changed from {the_key(warm_store)[name]} to " in missed.reasons) == (True, True)
 
 
+def test_a_bucket_that_one_thread_has_built_serves_many_and_all_of_them_work(store):
+    class Sums(Block):
+        def forward(self, x, context):
+            return x - x.mean()
+
+    with setting(torch.set_num_threads, 1, THREADS):
+        assert Compiled(store, Toy(Sums))(tokens=2**13).builds == 1
+    with setting(torch.set_num_threads, 17, THREADS):
+        job = Compiled(store, Toy(Sums), **NEVER_BUILD)(tokens=2**14)
+    assert (job.compiled, job.builds, job.traces, job.reasons) == (True, 0, 0, "")
+    (entry,) = LocalStore(store).entries()
+    source = LocalStore(store).load(entry.model, entry.id).blobs["program.py"]
+    assert (b"#pragma omp parallel\n" in source, b"num_threads(" in source) == (True, False)
+
+
 def test_another_architecture_is_another_model(warm_store):
     longer = Toy()
     longer.stack.append(Block())
@@ -96,7 +110,7 @@ def test_another_architecture_is_another_model(warm_store):
         assert missed.run["model_hash"] != the_key(warm_store)["model"]
 
 
-def test_a_gpus_name_and_index_and_tritons_version_are_named(monkeypatch):
+def test_a_gpus_name_and_tritons_version_are_named_and_its_index_does_not_count(monkeypatch):
     def key(index, name, triton):
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
         monkeypatch.setitem(sys.modules, "triton", types.SimpleNamespace(__version__=triton))
@@ -108,7 +122,7 @@ def test_a_gpus_name_and_index_and_tritons_version_are_named(monkeypatch):
 
     usual = key(0, "A", "3.8.0")
     assert key_changes(usual, key(0, "B", "3.8.0")) == ["device changed from cuda:0 (A) to cuda:0 (B)"]
-    assert key_changes(usual, key(1, "A", "3.8.0")) == ["device changed from cuda:0 (A) to cuda:1 (A)"]
+    assert key_changes(usual, key(1, "A", "3.8.0")) == []
     assert key_changes(usual, key(0, "A", "3.9.0")) == ["Triton changed from 3.8.0 to 3.9.0"]
 
 

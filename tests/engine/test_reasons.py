@@ -80,7 +80,7 @@ def test_the_words_for_other_misses(static_store):
         assert "autocast changed from off to bfloat16" in toy().reasons
     assert toy().compiled
     for block in toy.both():
-        block.gain = 0.25
+        block.gain = torch.tensor(0.25)
     assert "block.gain differs from what the bucket was built with" in toy().reasons
     assert toy().traces == 0
     toy.model.double(), toy.eager.double()

@@ -5,6 +5,7 @@ Wan, with managed layers and attention, has had two jobs and is pinned.
 """
 
 import shutil
+import warnings
 from dataclasses import replace
 
 import pytest
@@ -39,16 +40,18 @@ def test_it_is_listed_verified_and_pruned(released):
 
 
 def test_it_serves_while_its_environment_matches(released):
+    """Having no kernel, it is taken to fit this machine and a newer torch too, so that this test never lapses."""
     local = LocalStore(released)
     header, blobs, _ = local.load(*local.entries()[0][:2])
-    here = Ambient.now(torch.device("cpu")).machine()
-    if (header.key["torch"].partition("+")[0], header.key["Python"]) != (
-        here["torch"].partition("+")[0],
-        here["Python"],
-    ):
-        pytest.skip(f"it was built with torch {header.key['torch']} on Python {header.key['Python']}")
+    here = Ambient.now(torch.device("cpu")).machine() | {"thread count": str(torch.get_num_threads())}
+    if torch.__version__ < header.key["torch"].partition("+")[0] or here["Python"] != header.key["Python"]:
+        message = (
+            f"RELEASED BUCKETS WERE NOT RUN: they need Python {header.key['Python']}, torch {header.key['torch']}."
+        )
+        warnings.warn(message, stacklevel=1)
+        pytest.skip(message)
     assert here.keys() <= header.key.keys()
-    if not here.items() <= header.key.items():  # having no kernel, it fits this machine too
+    if not here.items() <= header.key.items():
         local.write(replace(header, key=header.key | here), blobs)
     job = Compiled(released, Kept(), **NEVER_BUILD)(3, 9)
     assert (job.builds, job.compiled, job.run["restored"]) == (0, True, 1)

@@ -1,13 +1,17 @@
 """The shared tier: a folder, a real S3 server, and remotes that are slow, dead or not to be trusted."""
 
+import errno
 import json
 import logging
+import os
 import shutil
 import socket
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
+from fsspec.implementations.local import LocalFileSystem
 from support.buckets import SIGNING_KEY, answer, command, files_in, flip, ids_in
 from support.s3 import free_ports
 from support.toys import NEVER_BUILD, Compiled, Plain, Toy, in_new_process, spoil
@@ -15,6 +19,7 @@ from support.toys import NEVER_BUILD, Compiled, Plain, Toy, in_new_process, spoi
 import shape_cache
 from shape_cache.doctor import examine
 from shape_cache.store import bucket_file, shared, signing, uploads
+from shape_cache.store.config import RemoteConfig
 from shape_cache.store.remote import Remote
 
 pytestmark = pytest.mark.xdist_group("remote")
@@ -103,10 +108,57 @@ def test_a_build_replaces_a_refused_bucket_and_the_remote_mends_a_damaged_disk(p
     assert (builder().builds, builder.handle.wait(60), worker()().compiled) == (1, True, True)
 
 
-def test_a_bucket_that_fails_verification_is_withdrawn(published, worker, monkeypatch):
-    spoil(monkeypatch, lambda results: [result + 1 for result in results])
+def test_one_faulty_worker_costs_the_fleet_nothing(published, remote, warm_store, worker, monkeypatch):
+    answer(warm_store, "pin", *ids_in(warm_store))
+    before, kept = files_in(remote), {*warm_store.glob("*/*.safetensors"), *warm_store.glob("*/*.pin")}
+    with monkeypatch.context() as patch:
+        spoil(patch, lambda results: [result + 1 for result in results])
+        faulty = Compiled(warm_store, **NEVER_BUILD)
+        assert ("was retired" in faulty().reasons, faulty().eager, faulty.handle.wait(60)) == (True, True, True)
+        assert "was retired" in Compiled(warm_store, **NEVER_BUILD, verify=False)().reasons  # it is not trusted again
+    assert (files_in(remote), [path.exists() for path in kept]) == (before, [True, True])
+    assert (worker()().compiled, Compiled(warm_store, **NEVER_BUILD)().compiled) == (True, True)
+
+
+def test_a_read_error_is_no_refusal_whatever_the_folders_name(published, worker, monkeypatch):
+    def failing(system, path, *_, **__):
+        raise OSError(errno.EIO, "Input/output error", "/srv/orange-cache")
+
+    monkeypatch.setattr(shared, "REFRESH_SECONDS", 0)
     toy = worker()
-    assert (toy().eager, toy.handle.wait(60), published.exists()) == (True, True, False)
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalFileSystem, "cat_file", failing)
+        assert "failed (Input/output error)" in toy().reasons
+    assert toy().compiled
+
+
+def test_an_object_in_a_folder_is_replaced_and_never_copied_over(published, warm_store, monkeypatch):
+    def as_on_windows(source, target):
+        raise FileExistsError
+
+    monkeypatch.setattr(os, "rename", as_on_windows)
+    before = published.stat().st_ino
+    answer(warm_store, "push")
+    assert published.stat().st_ino != before
+
+
+def test_googles_missing_bucket_and_denials_are_named():
+    def listing(path, **_):
+        if path.partition("/")[0] != "there" or "/" in path:
+            raise FileNotFoundError(path)
+        return []
+
+    def remote(bucket):
+        """With what gcsfs raises."""
+        remote = Remote(RemoteConfig(f"gs://{bucket}/prefix", b""))
+        remote._opened = SimpleNamespace(ls=listing, async_impl=True, protocol=("gs", "gcs")), f"{bucket}/prefix"
+        return remote
+
+    remote("there").check()
+    with pytest.raises(FileNotFoundError):
+        remote("mistyped").check()
+    for error in (OSError("Forbidden: b/there/o"), type("HttpError", (Exception,), {"code": 401})()):
+        assert "denies access" in remote("there").failure(error)
 
 
 def test_a_worker_in_another_environment_is_told_what_differs(published, worker, monkeypatch):

@@ -1,12 +1,11 @@
 """`verify`: a bucket is compared with eager when it is first used."""
 
 import logging
-import random
 
 import pytest
 import torch
 from support.probe_pack.measuring import peak_bytes
-from support.toys import WIDTH, Block, Compiled, Overwrites, Toy, spoil, toy_inputs
+from support.toys import WIDTH, Compiled, Overwrites, Toy, spoil, toy_inputs
 from support.versions import UNBACKED
 
 from shape_cache.compiler import Program
@@ -84,21 +83,6 @@ def test_nan_that_eager_gives_too_is_no_mismatch(warm_store):
     assert toy.handle.report()["runs"][-1]["compiled_calls"] == 2
 
 
-def test_the_random_state_ends_as_eagers(store):
-    class Noisy(Block):
-        def forward(self, x, context):
-            return x + self.mix(x, context) * torch.rand_like(x)
-
-    toy, inputs, draws = Compiled(store, Toy(Noisy)), toy_inputs(), []
-    for model in (toy.model, toy.eager):
-        torch.manual_seed(0), random.seed(0)
-        with torch.no_grad():
-            model(*inputs)
-        draws.append((float(torch.rand(())), random.random()))
-    assert draws[0] == draws[1]
-    assert toy.handle.report()["models"][0]["buckets"][0]["verified"]
-
-
 def test_no_memory_for_the_check_leaves_the_bucket_in_use_and_unverified(warm_store, monkeypatch):
     failures = [torch.OutOfMemoryError()]
 
@@ -127,4 +111,4 @@ def test_the_check_takes_no_more_of_the_devices_memory_than_an_eager_call(warm_s
     eager, checked = (peak_bytes(lambda model=model: model.stack[0](x, context)) for model in (toy.eager, toy.model))
     assert region.buckets[0].verified
     assert eager >= 3 * x.nbytes
-    assert checked <= eager + torch.get_rng_state().nbytes
+    assert checked <= eager

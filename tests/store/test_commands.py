@@ -110,7 +110,7 @@ def test_verify_finds_damage_and_prune_removes_just_that(store, headers):
 def test_prune_keeps_to_a_size_and_an_age_but_leaves_pins_and_later_formats(store, headers):
     later = of_a_later_format(store)
     assert answer(store, "pin", headers[0].id)["pinned"] == [{"model_hash": MODEL, "id": headers[0].id}]
-    LocalStore(store).read(headers[1])
+    LocalStore(store).touch(headers[1])
     assert [item["id"] for item in answer(store, "prune", "--max-size", "40 kB")["removed"]] == [headers[3].id]
     assert [item["id"] for item in answer(store, "prune", "--unused-days", "30")["removed"]] == [headers[2].id]
     assert "stays over the limit" in command(store, "prune", "--max-size", "1kB")[1]

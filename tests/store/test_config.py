@@ -49,9 +49,12 @@ def test_the_file_is_read_as_editors_save_it_and_the_environment_comes_first(tmp
         ("signing_key = secret", "must have 32 characters or more"),
         ("remote = s3://secret", "needs a signing key"),
         ("remote_options = {secret}", "must be a JSON object"),
+        ("remote = /srv/share #secret", "has a # on line 2 that may start a comment or belong to remote; put the"),
+        ("remote_options = " + "[" * 9999, "must be a JSON object"),
         ("remote_timeout = 0", "must be seconds"),
         ("remote_read_only = true", "sets remote_read_only a second time on line 2"),
     ],
+    ids=lambda text: text[:30],
 )
 def test_a_wrong_setting_is_named_without_its_value_and_evicts_nothing(tmp_path_factory, monkeypatch, line, cause):
     store = tmp_path_factory.mktemp("store")
@@ -66,6 +69,24 @@ def test_a_wrong_setting_is_named_without_its_value_and_evicts_nothing(tmp_path_
     assert "secret" not in problem
     assert command(store, "prune") == (2, f"shape-cache prune: {problem}\n")
     assert len(ids_in(store)) == 3
+
+
+@pytest.mark.parametrize(
+    ("typed", "url"),
+    [
+        ('"/srv/share #2/cache"', "/srv/share #2/cache"),
+        ("'/srv/a ; b' #ours", "/srv/a ; b"),
+        ("/srv/share#2;x  # ours", "/srv/share#2;x"),
+        ("/srv/it's ; that's ours", "/srv/it's"),
+    ],
+)
+def test_a_comment_is_no_part_of_a_value_and_a_quoted_mark_is(tmp_path, typed, url):
+    lines = f"remote = {typed}", f"signing_key = {SIGNING_KEY} ; prod", 'remote_options = {"a": "b #c"} #d'
+    (tmp_path / f"{FILE}.txt").write_text("\n".join(lines))  # as Notepad names it
+    remote = read_config(tmp_path).remote
+    assert (remote.url, remote.signing_key.decode(), remote.options) == (url, SIGNING_KEY, {"a": "b #c"})
+    (tmp_path / FILE).touch()
+    assert "keep one of the two" in read_config(tmp_path).problems[0]
 
 
 def test_a_named_file_must_exist(tmp_path, monkeypatch):

@@ -15,21 +15,26 @@ from support.buckets import (
     flip,
     flipped,
     ids_in,
+    made_up,
     of_a_later_format,
     path_of,
     stocked,
 )
 
+from shape_cache.bucket import install_of
+from shape_cache.digest import digest
 from shape_cache.notes import Notes
 from shape_cache.store import LocalStore
 from shape_cache.store.archive import MANIFEST
+
+RUNS = digest(install_of(made_up(0)[0].key))
 
 
 @pytest.fixture
 def exported(store, tmp_path):
     headers, local = stocked(store, 2), LocalStore(store)
     local.write_notes(MODEL, Notes("Flux"))
-    local.write_runs(MODEL, "0" * 16, 3)
+    local.write_runs(MODEL, RUNS, 3)
     local.pin(MODEL, headers[0].id, pinned=True)
     assert answer(store, "export", "-o", tmp_path / "all.zip")["buckets"] == 2
     return tmp_path / "all.zip"
@@ -54,10 +59,10 @@ def test_an_import_gives_the_same_store_and_a_second_one_only_mends(store, expor
     assert answer(new, "import", exported)["imported"] == 2
     assert files_in(new) == files_in(store)
     flip(next(new.glob("*/*.safetensors")))
-    LocalStore(new).write_runs(MODEL, "0" * 16, 9)
+    LocalStore(new).write_runs(MODEL, RUNS, 9)
     again = answer(new, "import", exported)
     assert (again["imported"], again["present"], answer(new, "verify")["intact"]) == (1, 1, 2)
-    assert LocalStore(new).read_runs(MODEL, "0" * 16) == 9
+    assert LocalStore(new).read_runs(MODEL, RUNS) == 9
 
 
 def test_an_export_takes_targets_leaves_out_damage_and_settings_and_replaces_no_file(store, exported, tmp_path):
@@ -92,8 +97,8 @@ FAULTS = {
     **{name: (lambda path, name=name: extended(path, name), "is no path in a store") for name in PATHS},
     "link": (lambda path: extended(path, f"{MODEL}/model.pin", b"/", stat.S_IFLNK), "is no plain file"),
     "twice": (lambda path: extended(path, f"{MODEL}/model.json"), "has other files than it was written with"),
-    "too large": (lambda path: extended(path, f"{MODEL}/model.pin", bytes(17 * 10**6)), "is larger than 16 MB"),
-    "beyond the limit": (lambda path: extended(path, f"{MODEL}/model.pin", bytes(10**6)), "the limit of 1 MB"),
+    "too large": (lambda path: extended(path, f"{MODEL}/runs-{'1' * 16}.json", bytes(1001)), "is larger than 1 kB"),
+    "beyond the limit": (lambda path: extended(path, f"{OTHER_MODEL}/model.json", bytes(10**6)), "the limit of 1 MB"),
     "damaged bucket": (with_damaged_bucket, "its checksum does not match"),
     "flipped": (flip, "is damaged at"),
     "cut short": (lambda path: path.write_bytes(path.read_bytes()[:-30]), "is not an export"),
@@ -110,6 +115,19 @@ def test_a_bad_export_is_refused_before_anything_is_written(exported, tmp_path, 
     before = files_in(tmp_path)
     status, output = command(tmp_path / "new", "import", exported)
     assert (status, cause in output, files_in(tmp_path)) == (2, True, before), output
+
+
+@pytest.mark.parametrize("notes", [b"[" * 15_000, b"{}".ljust(900_000)], ids=["too deep", "padded"])
+def test_only_small_files_that_belong_to_a_bucket_and_can_be_read_are_imported(store, exported, tmp_path, notes):
+    for name in (f"{MODEL}/runs-{'1' * 16}.json", f"{MODEL}/{'1' * 16}.pin", f"{OTHER_MODEL}/model.json"):
+        extended(exported, name, b'{"runs": 1}')
+    answer(tmp_path / "new", "import", exported)
+    assert files_in(tmp_path / "new") == files_in(store)
+    (other,) = stocked(tmp_path / "other", 1, OTHER_MODEL)
+    answer(tmp_path / "other", "export", "-o", deep := tmp_path / "deep.zip")
+    extended(deep, f"{OTHER_MODEL}/model.json", notes)
+    answer(tmp_path / "new", "import", deep)
+    assert [path.stem for path in (tmp_path / "new" / OTHER_MODEL).iterdir()] == [other.id]
 
 
 def test_an_import_does_not_follow_a_link_out_of_the_store(exported, tmp_path):

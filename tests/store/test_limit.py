@@ -25,7 +25,7 @@ def test_the_limit_is_10_gb_by_default(store):
 def test_the_bucket_used_longest_ago_goes_whichever_model_has_it(store):
     first, second, third = stocked(store, 3)
     local = limited(store, 3)
-    local.read(first)
+    local.touch(first)
     new, blobs = made_up(3, OTHER_MODEL)
     local.write(new, blobs)
     assert ids_in(store) == {first.id, third.id, new.id}

@@ -27,6 +27,7 @@ from triton.backends.compiler import GPUTarget
 from . import ROOT
 
 GPU = torch.device("cuda", 0)
+named = set()  # the indices of the GPUs that generated code has asked for
 H100 = SimpleNamespace(
     **{"name": "NVIDIA H100", "gcnArchName": "NVIDIA H100", "major": 9, "minor": 0, "warp_size": 32},
     **{"multi_processor_count": 132, "regs_per_multiprocessor": 65536, "max_threads_per_multi_processor": 2048},
@@ -106,7 +107,7 @@ def _describe_device():
     for owner in (torch.cuda, CudaInterface, CudaInterface.Worker):
         owner.get_device_properties = lambda device=None: H100
         owner.current_device = lambda: GPU.index
-        owner.set_device = lambda device: None
+        owner.set_device = named.add
         owner.is_bf16_supported = lambda including_emulation=False: True
     torch._C._conv_determine_backend_memory_format = lambda input, weight, backend: cudnn_layout(input, weight)
     scheduler.has_triton = lambda: True
@@ -118,8 +119,8 @@ def _describe_device():
 def _allocate_on_cpu():
     guards = torch._C._dynamo.guards
     guards._empty_strided_cuda = guards._empty_strided_cpu
-    torch.cuda._DeviceGuard = contextlib.nullcontext
-    torch._C._cuda_getCurrentRawStream = lambda index: 0
+    torch.cuda._DeviceGuard = lambda index: contextlib.nullcontext(named.add(index))
+    torch._C._cuda_getCurrentRawStream = lambda index: named.add(index) or 0
     written = PythonWrapperCodegen.val_to_arg_str
 
     def on_cpu(wrapper, value, *args, **kwargs):

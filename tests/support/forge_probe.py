@@ -69,7 +69,22 @@ def replacing_forward(cls, unet):
     unet.set_model_unet_function_wrapper(step)
 
 
+def adapting_behind_a_closure(unet):
+    """An image adapter, in blocks whose method an extension has wrapped. No name in their code leads to the patch."""
+    from backend.nn.unet import BasicTransformerBlock
+
+    original = BasicTransformerBlock._forward
+
+    def step(apply_model, arguments):
+        with mock.patch.object(BasicTransformerBlock, "_forward", lambda *given: original(*given)):
+            return apply_model(arguments["input"], arguments["timestep"], **arguments["c"])
+
+    unet.set_model_unet_function_wrapper(step)
+    unet.set_model_attn2_replace(lambda q, k, v, options: q * 3, "middle", 0)
+
+
 PATCHES = {
+    "closure": adapting_behind_a_closure,
     "wrapper": lambda unet: unet.set_model_unet_function_wrapper(wrapper),
     "failing": lambda unet: unet.set_model_unet_function_wrapper(failing),
     "interrupting": lambda unet: unet.set_model_unet_function_wrapper(interrupting),

@@ -55,8 +55,10 @@ class Loopback:
     def request(self, route, body=None):
         return json.loads(self.fetch(route, None if body is None else json.dumps(body).encode()) or "null")
 
-    def fetch(self, route, data=None, content_type="application/json", method=None):
-        request = urllib.request.Request(self.url + route, data, {"Content-Type": content_type}, method=method)
+    def fetch(self, route, data=None, content_type="application/json", method=None, headers=()):
+        request = urllib.request.Request(
+            self.url + route, data, {"Content-Type": content_type, **dict(headers)}, method=method
+        )
         with _http.open(request, timeout=self.patience) as response:
             return response.read()
 

@@ -1,6 +1,7 @@
 """Runs Flux's double block through Triton kernels with no GPU, and prints what each job did as JSON.
 
-One process builds a bucket and another restores it. The arguments are ComfyUI's folder and one to work in.
+One process builds a bucket on the sixth GPU, and another restores it on the first.
+ The arguments are ComfyUI's folder and one to work in.
 """
 
 import copy
@@ -27,6 +28,7 @@ launched = []
 
 def launch(kernel, args):
     launched.append(absent_gpu.index_type(kernel))
+    absent_gpu.named.add(kernel.triton_meta["device"].index)
     interpret(kernel, args)
 
 
@@ -51,7 +53,7 @@ def job(model, handle, batch, tokens, prompt):
         "transformer_options": {},
     }
     eager, before = new_model(), counts()
-    launched.clear()
+    launched.clear(), absent_gpu.named.clear()
     with torch.inference_mode():
         given = copy.deepcopy(arguments)
         with mock.patch.object(
@@ -64,6 +66,7 @@ def job(model, handle, batch, tokens, prompt):
     return {
         "outcome": {"runs": handle.report()["runs"][-1:], **work},
         "error": max(relative_error(*pair) for pair in pairs),
+        "gpus": sorted(absent_gpu.named),
         "index_types": list(launched),
         "queries_by_token": [call.args[0].transpose(1, 2).is_contiguous() for call in attention.call_args_list],
     }
@@ -75,8 +78,9 @@ def set_up(comfyui):
     comfy_blocks.load(comfyui)
 
 
-def jobs(comfyui, folder, sizes, settings):
+def jobs(comfyui, folder, sizes, settings, index=0):
     set_up(comfyui)
+    absent_gpu.GPU = torch.device("cuda", index)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)
     model = new_model()
     handle = comfy_blocks.compiled(model, Path(folder, "store"), verify=False, **settings)
@@ -89,7 +93,7 @@ def main(comfyui, folder):
     # A fork spares the imports. Nothing that the builder compiles or sets reaches this process but through the store.
     processes = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     with ProcessPoolExecutor(1, processes) as builder:
-        built = builder.submit(jobs, comfyui, folder, [(2, 12, 5)], {}).result()
+        built = builder.submit(jobs, comfyui, folder, [(2, 12, 5)], {}, 5).result()
     frozen = {"freeze_after_warmup": True, "warmup_runs": 0}
     restored = jobs(comfyui, folder, [(1 if UNBACKED else 2, 20, 7), (3, 9, 4)], frozen)
     print(json.dumps([*built, *restored]))

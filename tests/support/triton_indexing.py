@@ -39,7 +39,7 @@ def main(store, *sizes):
         (run,) = handle.report()["runs"]
         (cache,) = handle._labels
         (bucket,) = cache.live_buckets()
-        calls.append({**run, "index_types": list(launched), "covers": extent(bucket.header)["covers"]})
+        calls.append({**run, "index_types": sorted(set(launched)), "covers": extent(bucket.header)["covers"]})
     print(json.dumps(calls))
 
 

@@ -109,6 +109,11 @@ class TestFirstStart:
         assert f"a patch runs inside it ({reason} from " in job.reasons if reason else served(job)
         assert job.run["compiled_calls"] > 0
 
+    def test_an_adapter_is_applied_in_blocks_whose_method_is_kept_in_a_closure(self, forge):
+        never = {"override_settings": {"shape_cache_warmup_runs": 0}}
+        plain, job = forge.generate(ON), forge.checked(FROZEN, patch="closure", **never)
+        assert (relative_error(job.latents, plain.latents) > 1e-3, job.builds) == (True, 0)
+
     def test_only_a_regions_first_call_goes_the_long_way_and_its_norms_are_in_the_graph(self, forge):
         forge.generate(patch="counting")
         assert forge.request("/probe/calls") == {"the long way": 0, "GroupNorm": 30, "LayerNorm": 24}

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import sys
 import threading
 import time
 import traceback
@@ -47,11 +48,59 @@ class CancelBetweenBlocks(Node):
         return (model,)
 
 
-class CancelInBuild(Node):
-    def run(self, model, strength=1.0):
+def _wait_for_file(path):
+    deadline = time.monotonic() + 300
+    while not Path(path).exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
+class HeldBuild(Node):
+    """The server's next build stands still in Inductor until the file `until` exists, and says so beside that."""
+
+    def run(self, model, until="", cancel=False):
         from torch._inductor.graph import GraphLowering
 
-        return (around_sampling(model, lambda _: _before(GraphLowering, "codegen", lambda *_: _press_cancel())),)
+        def held(*args):
+            GraphLowering.run = run
+            if cancel:
+                _press_cancel()
+            Path(until).with_suffix(".held").touch()
+            _wait_for_file(until)
+            return run(*args)
+
+        run, GraphLowering.run = GraphLowering.run, held
+        return (model,)
+
+
+class FullCard(Node):
+    """Stands for a model that fills all the VRAM that ComfyUI lets it, or with `greedy` a job that takes the rest too.
+
+    That lasts until `RoomyCard`.
+    """
+
+    def run(self, model, greedy=False):
+        from comfy import model_management
+
+        builder = next(module for name, module in sys.modules.copy().items() if name.endswith("background.builder"))
+
+        def loaded(_):
+            free = 0 if greedy else model_management.extra_reserved_memory()
+            builder.free_bytes = lambda device: free
+            return contextlib.nullcontext()
+
+        return (around_sampling(model, loaded),)
+
+
+class RoomyCard(Node):
+    """Ends `FullCard`, and fails unless ComfyUI's reserve is as it was."""
+
+    def run(self, model, nonce=0):
+        from comfy import model_management
+
+        builder = next(module for name, module in sys.modules.copy().items() if name.endswith("background.builder"))
+        builder.free_bytes = lambda device: 2**60
+        assert model_management.extra_reserved_memory() < 2**30
+        return (model,)
 
 
 def _run_out_of_memory():
@@ -172,9 +221,7 @@ class Hold(Node):
     RETURN_TYPES = ("LATENT",)
 
     def run(self, samples, until=""):
-        deadline = time.monotonic() + 120
-        while not Path(until).exists() and time.monotonic() < deadline:
-            time.sleep(0.05)
+        _wait_for_file(until)
         return (samples,)
 
 

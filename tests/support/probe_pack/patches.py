@@ -1,5 +1,6 @@
 """Patches of the kinds that node packs add. Most read values that change with each step and each block."""
 
+import contextlib
 import itertools
 from types import MethodType
 from unittest import mock
@@ -181,6 +182,34 @@ class Stateful(Node):
         model = _overridden(model, lambda function, *args, **kwargs: changed("override", function(*args, **kwargs)))
         model.set_model_attn1_output_patch(lambda attention, options: changed("output", attention))
         model.add_weight_wrapper("diffusion_model.single_blocks.0.linear2.weight", lambda w: changed("weight", w))
+        return (around_sampling(model, hooked),)
+
+
+class StatefulAndUnfit(Node):
+    """In each of Wan's blocks, three patches that count their calls. A later one gives what no graph can go on with."""
+
+    def run(self, model, unfit="", block=0):
+        calls = {}
+
+        def changed(name, tensor):
+            return tensor * (1 + next(calls.setdefault(name, itertools.count())) / 10)
+
+        @contextlib.contextmanager
+        def hooked(patcher):
+            calls.clear()
+            blocks = patcher.model.diffusion_model.blocks
+            with contextlib.ExitStack() as stack:
+                for layer in (each.self_attn.o for each in blocks):
+                    stack.enter_context(layer.register_forward_hook(lambda *given: changed("hook", given[-1])))
+                if unfit == "shape":
+                    hook = blocks[block].ffn[2].register_forward_hook(lambda *got: changed("unfit", got[-1][:, :1]))
+                else:
+                    hook = blocks[block].cross_attn.k.register_forward_pre_hook(lambda _, x: x[0].mul_(0.5))
+                stack.enter_context(hook)
+                yield
+
+        model = _overridden(model, lambda function, *args, **kwargs: changed("override", function(*args, **kwargs)))
+        model.add_weight_wrapper(f"diffusion_model.blocks.{block}.self_attn.v.weight", lambda w: changed("weight", w))
         return (around_sampling(model, hooked),)
 
 

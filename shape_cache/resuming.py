@@ -1,0 +1,101 @@
+"""Finishes a block whose bucket has failed half-way, without running any patch a second time.
+
+The twin runs as plain Python. Where it calls out, it gets what a patch has already given, or else a live result, which
+no longer has to keep a promise.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .call import Call
+from .compiler import Operation, Site
+from .compiler.opaque import ATTENTION, UNBIASED, WEIGHTS
+from .host import Host
+from .serving import BrokenPromise, Visit, attention_of
+from .stash import stashed
+
+_DEVICE_BYTES = 256 * 2**20  # kept for one call, which is well inside what hosts leave free
+
+
+class Journal:
+    """What the patches in one call of a block have given."""
+
+    def __init__(self, host: Host, *, may_wait: bool = False) -> None:
+        """With `may_wait` results go to main memory, which waits for the device. Else only some are kept."""
+        self._host, self._may_wait, self._room = host, may_wait, _DEVICE_BYTES
+        self.results: dict[str, list[tuple[Any, Tensor | None]]] = {}  # by target, with the input if that has changed
+        self.state: dict[str, Any] = {}  # of the visit
+
+    def watching(
+        self, sites: Sequence[Site], operations: Sequence[Operation], owners: Sequence[Any], options: Any
+    ) -> list[Operation]:
+        def watched(site: Site, operation: Operation) -> Operation:
+            def run(owner: Any, input: Any, shape: tuple[int, ...]) -> Any:
+                result = operation(owner, input, shape)
+                self._keep(site, result[0] + result[1][:, None, None] if site.kind == UNBIASED else result)
+                return result
+
+            return run
+
+        host = self._host
+        patched = (
+            host.has_patches(options) if site.kind == ATTENTION else host.has_effects(owner)
+            for site, owner in zip(sites, owners, strict=True)
+        )
+        return [watched(site, it) if has else it for site, it, has in zip(sites, operations, patched, strict=True)]
+
+    def add_failure(self, error: BaseException, visit: Visit | None) -> None:
+        self.state = visit.state if visit else {}
+        if isinstance(error, BrokenPromise):
+            self.results.setdefault(error.site.target, []).append((error.result, error.changed_input))
+
+    def _keep(self, site: Site, result: Any) -> None:
+        if site.kind == WEIGHTS:
+            kept = result
+        elif self._may_wait:
+            kept = stashed(result)
+        else:
+            self._room -= result.nbytes
+            if self._room < 0:  # and nothing after it, so that all that is kept stays in order
+                return
+            kept = result if site.kind == ATTENTION else result.clone()  # a kernel may overwrite a layer's
+        self.results.setdefault(site.target, []).append((kept, None))
+
+    def resume(self, call: Call, overwritten: Sequence[str]) -> Any:
+        frame, visit = call.frame(), Visit(call.block, call.options, call.args, call.kwargs)
+        visit.state = self.state
+        with _Answering(self, call, visit):
+            result = frame.block.forward(*frame.args, **frame.kwargs)
+        return call.result_from(frame, result, overwritten)
+
+
+class _Answering(TorchFunctionMode):
+    def __init__(self, journal: Journal, call: Call, visit: Visit) -> None:
+        self._results, self._call, self._visit = journal.results, call, visit
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call, visit = self._call, self._visit
+        if func is torch.ops.shape_cache.weights.default:
+            target, count, _, dtype, device = args
+            site = Site(WEIGHTS, target, dtype, None, device, count)
+            known = self._results.get(target)
+            weights = known.pop(0)[0] if known else call.host.weights(call.twin.layers[target], site)
+            return [weight.to(device, dtype) for weight in weights]
+        if func is not torch.ops.shape_cache.opaque.default:
+            return func(*args, **(kwargs or {}))
+        tensors, kind, target, _, dtype, _ = args
+        if known := self._results.get(target):
+            result, changed_input = known.pop(0)
+            visit.attention_calls += kind == ATTENTION
+            if changed_input is not None:
+                tensors[0].copy_(changed_input)
+            return result.to(tensors[0].device)
+        if kind == ATTENTION:
+            return attention_of(Site(kind, target, dtype), call)(visit, list(tensors))
+        return call.twin.layers[target](*tensors)
