@@ -62,7 +62,7 @@ class Call:
         if has_global_hooks():
             raise Miss("a patch runs inside it (a hook on all modules)")
         if any(isinstance(part, nn.Dropout) and part.training and part.p for part in self.block.modules()):
-            raise Miss("it draws random numbers for a dropout; call the model's eval()")
+            raise Miss("it draws random numbers for a dropout; put the model in eval mode")
         if not self.tensors:
             raise Miss("it was called without a tensor")
         for name, tensor in self.tensors.items():

@@ -17,7 +17,7 @@ from .buffers import Schedule, write_in_place
 from .cpp_settings import portable_cpp
 from .gpu import gpu_settings
 from .graph import value_of
-from .isolation import own_random_numbers
+from .isolation import own_random_numbers, wrapped
 from .program import Program
 from .rewrites import gelu, rsqrt
 from .scratch import checked_headers
@@ -47,6 +47,7 @@ def build(
     from torch._functorch import config as autograd_config
     from torch._inductor import compile_fx, config
     from torch._inductor.decomposition import select_decomp_table
+    from torch._inductor.runtime import compile_tasks
 
     counts = [_counts(graph)]
     generated: list[Any] = []
@@ -76,6 +77,8 @@ def build(
         own_random_numbers(),
         portable_cpp() if on_cpu else contextlib.nullcontext(),
         checked_headers() if on_cpu else contextlib.nullcontext(),
+        # To round as eager does, torch would point Triton at a CUDA toolkit for good, or warn that there is none.
+        wrapped(compile_tasks, "_set_triton_libdevice_path_impl", lambda _: None),
         keeping_roundings() if rounds else contextlib.nullcontext(),
         # Torch's own caches stay out of it: a hit would skip `generate`, and a damaged entry would fail it.
         patched(autograd_config, enable_autograd_cache=False, enable_remote_autograd_cache=False),

@@ -116,13 +116,14 @@ class Trace:
         try:
             with torch.no_grad():
                 program(given, operations, operations, None)
-            program.blobs()
         except Exception as error:
             cause = LateFailure.cause_of(error)
             if isinstance(cause, (torch.OutOfMemoryError, MemoryError)):
                 raise cause from None
             self.failure, self.binding = f"its bucket failed when it ran ({summary(cause)})", None
             return None
+        with contextlib.suppress(Exception):  # storing it will meet that again, and report it
+            program.blobs()
         return built
 
     def _record(

@@ -85,7 +85,7 @@ def test_the_status_route_and_one_log_line_for_a_run(warm):
         },
         **{"frozen": False, "built": 0, "restored": 0, "queued_builds": False, "compiled_calls": 48, "eager_calls": 0},
         **{"mixed_seconds": 0, "eager_seconds": 0, "activity": None, "sizes": ["256x256", "384x384"]},
-        **{"timed_calls": 0, "speed": None, "peak_vram_bytes": None},
+        **{"timed_calls": 0, "speed": None, "peak_vram_bytes": None, "chosen_share": 1, "compiled_share": 1},
         **{"summary": "compiled, with no build", "reasons": [], "misses": []},
     }
     assert 0 < job.run["compiled_seconds"] <= job.seconds

@@ -28,7 +28,7 @@ launched = []
 
 def launch(kernel, args):
     launched.append(absent_gpu.index_type(kernel))
-    absent_gpu.named.add(kernel.triton_meta["device"].index)
+    absent_gpu.named.add(kernel.device_props.index)
     interpret(kernel, args)
 
 

@@ -178,12 +178,12 @@ class TestAfterARestart:
         with chromium() as browser:
             page = browser.new_page(viewport={"width": 1400, "height": 1300})
             page.goto(forge.url)
-            for name, value in (("width", "64"), ("height", "64"), ("steps", "2")):
-                page.locator(f"#txt2img_{name} input[type=number]").fill(value)
             accordion, status = page.locator("#txt2img_shape_cache"), page.locator("#txt2img_shape_cache_status").first
             accordion.get_by_role("button", name="Shape Cache").click()
             for label in ("Enable Shape Cache", "Freeze after warm-up"):
                 accordion.get_by_label(label).check()
+            for name, value in (("width", "64"), ("height", "64"), ("steps", "2")):  # the page resets earlier ones
+                page.locator(f"#txt2img_{name} input[type=number]").fill(value)
             page.locator("#txt2img_generate").click()
             expect(page.locator("#html_info_txt2img").first).to_contain_text("Shape Cache freeze: True")
             expect(status).to_contain_text("Last run: compiled, with no build")
