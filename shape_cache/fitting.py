@@ -13,9 +13,7 @@ from .run import Run
 
 
 def may_run_eagerly(run: Run, step: ModelCall) -> bool:
-    """Whether this model call could need a second attempt."""
-    if any(bucket.overwrites for bucket in run.model.live_buckets()):
-        return True
+    """Whether this model call could run out of memory in a block that is eager by choice."""
     if not run.may_choose_eager or not (run.settings.background or run.model.store.config.measure):
         return False
     verdicts = [pace.verdict for pace in step.case.paces.copy().values()]

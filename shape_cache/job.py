@@ -80,9 +80,13 @@ def attach(part: Part, cache: ModelCache, joining: Joining) -> list[Interceptor]
         with joining(True) as job:
             run = job.run_of(cache, label)
             with run.meter.model_call(device, cache.host.workload(args, kwargs), setup, half) as step:
-                if part.kind == "vae" or not may_run_eagerly(run, step):
+                if part.kind != "vae" and may_run_eagerly(run, step):
+                    return compiled_if_need_be(run, step, forward, args, kwargs, _spare)
+                if not any(bucket.overwrites for bucket in cache.live_buckets()):
                     return with_headroom(forward, args, kwargs)
-                return compiled_if_need_be(run, step, forward, args, kwargs, _spare)
+                # A host's model hands its blocks tensors of its own making. A bare module may hand on its arguments.
+                spare = _own_lists if cache.host.manages_weights else _spare
+                return compiled_if_need_be(run, step, forward, args, kwargs, spare)
 
     def call_block(plan: RegionPlan, *call: Any) -> Any:
         with joining(False) as job:  # it may be reached past the model's `forward`. One block must not end a warm-up
@@ -103,4 +107,8 @@ def _spare(value: Any) -> Any:
     """An argument as it is now, whatever the model then does to it."""
     if isinstance(value, torch.Tensor):
         return value if is_too_broadcast(value) else value.clone()
+    return _own_lists(value)
+
+
+def _own_lists(value: Any) -> Any:
     return value.copy() if type(value) in (list, dict) else value

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path, PurePath
+from types import MethodType
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from ..trie import Step
 from .devices import portable
 from .frame import Frame
 from .opaque import ATTENTION, site_of
+from .versions import GUARDS_BOUND_METHODS
 
 _LIBRARY_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 _STACK_LINE = re.compile(r'File "(.+?)", line (\d+)')
@@ -63,6 +65,13 @@ def _operation(node: fx.Node) -> str:
     if site := site_of(node):
         return ATTENTION if site[0] == ATTENTION else site[1]
     return str(getattr(node.target, "__name__", node.target))
+
+
+def check_guardable(frame: Frame) -> None:
+    for part in () if GUARDS_BOUND_METHODS else frame.block.modules():
+        for name, member in vars(part).items():
+            if type(member) is MethodType and member.__func__ is not getattr(type(part), name, None):
+                raise Miss(f"torch {torch.__version__} would not see a change to its replaced {name}")
 
 
 def check_supported(graph: fx.GraphModule, frame: Frame) -> None:

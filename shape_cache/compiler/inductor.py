@@ -25,6 +25,7 @@ from .versions import keeping_roundings, patched
 
 _MODES = {"default": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 _16_BITS = (torch.float16, torch.bfloat16)
+_OPERATIONS_WITH_ROUNDINGS = 120  # in one kernel. Inductor's 30 would split one, since a rounding counts as two
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def build(
         checked_headers() if on_cpu else contextlib.nullcontext(),
         # To round as eager does, torch would point Triton at a CUDA toolkit for good, or warn that there is none.
         wrapped(compile_tasks, "_set_triton_libdevice_path_impl", lambda _: None),
-        keeping_roundings() if rounds else contextlib.nullcontext(),
+        keeping_roundings() if rounds and on_cpu else contextlib.nullcontext(),
         # Torch's own caches stay out of it: a hit would skip `generate`, and a damaged entry would fail it.
         patched(autograd_config, enable_autograd_cache=False, enable_remote_autograd_cache=False),
         patched(
@@ -98,6 +99,7 @@ def build(
             reorder_for_locality=config.reorder_for_locality and not on_cpu,
             score_fusion_memory_threshold=2**62 if on_cpu else config.score_fusion_memory_threshold,
             emulate_precision_casts=config.emulate_precision_casts or rounds,
+            realize_opcount_threshold=_OPERATIONS_WITH_ROUNDINGS if rounds else config.realize_opcount_threshold,
             cpp_wrapper=False,
             benchmark_harness=False,
         ),

@@ -103,6 +103,7 @@ class Trace:
 
     def record(self, frame: Frame, shapes: Shapes, unbacked: list[str], *, build: bool) -> Built | None:
         """Traces the frame without running it. Raises Miss if that fails; a failed build sets `failure`."""
+        graphs.check_guardable(frame)
         with _tracing, own_inductor_folder() if build else contextlib.nullcontext():
             built, inputs = self._record(frame, shapes, unbacked, build)
             return built and self._tried(built, inputs, frame.device)
@@ -288,7 +289,8 @@ def _settings(policy: Policy) -> Iterator[None]:
             specialize_float=True,
             automatic_dynamic_shapes=False,
             suppress_errors=False,
-            # Two short cuts of Dynamo's that would miss a hook added, or a weight converted, later.
+            # Short cuts of Dynamo's that would miss a hook added, a weight converted or a default changed later.
+            skip_guards_on_constant_func_defaults=False,
             skip_nnmodule_hook_guards=False,
             skip_tensor_guards_with_matching_dict_tags=False,
         ),

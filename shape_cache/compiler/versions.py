@@ -15,6 +15,8 @@ import torch
 MAX_UNBACKED_BATCH = 2**16
 # Inductor 2.11 fails when it is told to keep strides such as the sum of two token counts.
 ORDERS_SYMBOLIC_STRIDES = torch.__version__ >= "2.14"
+# Dynamo 2.9 takes a method that is bound to one module, with all that it closes over, for a constant.
+GUARDS_BOUND_METHODS = torch.__version__ >= "2.11"
 
 
 def unbacked_obstacle(batch: int) -> str | None:
@@ -66,20 +68,23 @@ def set_matmul_precision(device: torch.device, precision: str) -> None:
 
 @contextlib.contextmanager
 def keeping_roundings() -> Iterator[None]:
-    """Inductor 2.11 drops a cast to 16 bits and back, both as a pattern and in its C++ code."""
+    """Inductor 2.11 drops a cast to 16 bits and back, both as a pattern and in its C++ code. 2.9 fails on one."""
     if torch.__version__ >= "2.14":
         yield
         return
     from torch._inductor import config
-    from torch._inductor.codegen.cpp import CppKernel
+    from torch._inductor.codegen.cpp import CppKernel, CppVecOverrides
 
     kernel: Any = CppKernel
     remember, kernel.cache_dtype_convert = kernel.cache_dtype_convert, lambda *_: None
+    vectors: Any = CppVecOverrides
+    cast = vectors.to_dtype
+    vectors.to_dtype = staticmethod(lambda x, dtype, src_dtype=None, *_, **__: cast(x, dtype, src_dtype))
     try:
         with config.patch(pattern_matcher=False):
             yield
     finally:
-        kernel.cache_dtype_convert = remember
+        kernel.cache_dtype_convert, vectors.to_dtype = remember, staticmethod(cast)
 
 
 def cache_folder(name: str) -> Path:

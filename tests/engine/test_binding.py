@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from shape_cache import restoring
 from shape_cache.compiler import Trace, binding, guards
+from shape_cache.compiler.versions import GUARDS_BOUND_METHODS
 from shape_cache.store import LocalStore
 
 helpers = types.ModuleType("helpers")
@@ -213,15 +214,28 @@ def test_a_new_binding_keeps_the_edited_codes_own_conditions_on_sizes(warm_store
     assert toys[1](tokens=21).eager
 
 
+def switched(is_on):
+    return lambda self, x, context: Block.mix(self, x, context) if is_on else x
+
+
+@pytest.mark.skipif(not GUARDS_BOUND_METHODS, reason="on this torch such blocks run eagerly")
 def test_a_bucket_keeps_its_latest_bindings(warm_store, monkeypatch):
     def job(gain):
         toy = Compiled(warm_store, **NEVER_BUILD)
         for block in toy.both():
-            block.mix = types.MethodType(lambda self, x, context: Block.mix(self, x, context) if gain else x, block)
+            block.mix = types.MethodType(switched(gain), block)
         return toy()
 
     monkeypatch.setattr(binding, "KEPT", 2)
     assert [job(gain).traces for gain in (1, 2, 1, 3, 2, 1)] == [1, 1, 0, 1, 0, 1]
+
+
+def test_a_method_that_is_bound_to_one_block_is_seen_to_change(warm_store):
+    toy = Compiled(warm_store, verify=False, **NEVER_BUILD)
+    for is_on in (True, False):
+        for block in toy.both():
+            block.mix = types.MethodType(switched(is_on), block)
+        assert toy().compiled == (is_on and GUARDS_BOUND_METHODS)
 
 
 def test_a_result_that_a_binding_cannot_put_together_is_restored_by_a_trace(store):

@@ -1,10 +1,12 @@
 """GPU kernels index in 32 bits, and no call that is too large for that reaches them."""
 
 import pytest
+import torch
 
 pytest.importorskip("triton")
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="this torch asks the driver, for which there is no stand-in")
 def test_a_call_too_large_for_32_bits_gets_a_bucket_of_its_own(store, tmp_path):
     from support.absent_gpu import output_of
 

@@ -38,6 +38,7 @@ def main(store, *sizes):
         model(torch.empty(*map(int, size.split("x")), WIDTH, dtype=torch.uint8))
         (run,) = handle.report()["runs"]
         (cache,) = handle._labels
+        assert run["compiled_calls"], run["reasons"]
         (bucket,) = cache.live_buckets()
         calls.append({**run, "index_types": sorted(set(launched)), "covers": extent(bucket.header)["covers"]})
     print(json.dumps(calls))
