@@ -45,9 +45,9 @@ def install(*requirements: str, environment: Path = VENV) -> None:
 
 def test_on_torch(version: str, arguments: list[str]) -> None:
     environment = ROOT / ".tools" / f"torch-{version}"
-    # From 2.11 on, one torchaudio serves every torch. Before, pip does not match them by itself.
-    audio = [f"torchaudio=={version}.*"] if tuple(map(int, version.split("."))) < (2, 11) else []
-    install(".[dev]", f"torch=={version}.*", *audio, *host_requirements(), environment=environment)
+    # pip does not match the two by itself. torchaudio 2.11.0 serves every later torch.
+    audio = f"torchaudio=={version}.*" if tuple(map(int, version.split("."))) < (2, 11) else "torchaudio==2.11.0"
+    install(".[dev]", f"torch=={version}.*", audio, *host_requirements(), environment=environment)
     run("pytest", "--numprocesses=2", *(arguments or CORE_TESTS), environment=environment)
 
 

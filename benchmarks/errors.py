@@ -1,4 +1,4 @@
-"""Measures in a real ComfyUI how far a 16-bit job of 20 steps ends from eager's, beside how far eager is from itself."""
+"""Measures in a real ComfyUI how far a 16-bit job of 20 steps ends from eager's, and eager's from itself."""
 
 import argparse
 import statistics
