@@ -149,7 +149,7 @@ def _make_aside(run: Run, order: Order, call: Call) -> Made:
 
 
 def _keep_orphan(model: ModelCache, future: futures.Future[Made]) -> None:
-    if not (future.cancelled() or future.exception()) and (made := future.result()).built:
+    if not future.exception() and (made := future.result()).built:
         model.keep(made.header(), made.blobs())
 
 

@@ -1,6 +1,6 @@
 """Finds the patches that would run inside a block's graph. Such a block runs eagerly, and the patch is named.
 
-They are not traced, because a trace would make a patch's strength a constant, and each change of it a build. Nor can
+They are not traced, because they read values that change with each step, and each change is a trace. Nor can
 they be opaque: one may return tensors of any shape, as token merging does.
 """
 

@@ -15,8 +15,8 @@ import torch
 MAX_UNBACKED_BATCH = 2**16
 # Inductor 2.11 fails when it is told to keep strides such as the sum of two token counts.
 ORDERS_SYMBOLIC_STRIDES = torch.__version__ >= "2.14"
-# Dynamo 2.9 takes a method that is bound to one module, with all that it closes over, for a constant.
-GUARDS_BOUND_METHODS = torch.__version__ >= "2.11"
+# Dynamo 2.11 takes a method that is bound to one module, with all that it closes over, for a constant.
+GUARDS_BOUND_METHODS = torch.__version__ >= "2.13"
 
 
 def unbacked_obstacle(batch: int) -> str | None:
@@ -79,7 +79,8 @@ def keeping_roundings() -> Iterator[None]:
     remember, kernel.cache_dtype_convert = kernel.cache_dtype_convert, lambda *_: None
     vectors: Any = CppVecOverrides
     cast = vectors.to_dtype
-    vectors.to_dtype = staticmethod(lambda x, dtype, src_dtype=None, *_, **__: cast(x, dtype, src_dtype))
+    lenient = functools.wraps(cast)(lambda x, dtype, src_dtype=None, *_, **__: cast(x, dtype, src_dtype))
+    vectors.to_dtype = staticmethod(lenient)
     try:
         with config.patch(pattern_matcher=False):
             yield
