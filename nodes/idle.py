@@ -69,6 +69,10 @@ class ComfySchedule(Schedule):
         self._was_refused |= not has_room
         return has_room
 
+    def free(self, device: torch.device, needed: int) -> None:
+        if not Schedule.has_room(self, device, needed):
+            model_management.free_memory(needed, device)
+
     def reserve(self, device: torch.device, needed: int) -> None:
         wanted = dict.fromkeys(_devices(device), max([needed, *self._wanted.values()])) if needed else {}
         if wanted != self._wanted:
@@ -91,8 +95,7 @@ class ComfySchedule(Schedule):
         """From its next load on, ComfyUI offloads more weights in order to keep the room."""
         wanted = self._wanted
         for device, needed in wanted.items():
-            if not Schedule.has_room(self, device, needed):
-                model_management.free_memory(needed, device)
+            self.free(device, needed)
         reserve = max(wanted.values(), default=0)
         if reserve != self._reserved:
             model_management.EXTRA_RESERVED_VRAM += reserve - self._reserved

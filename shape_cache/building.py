@@ -68,7 +68,7 @@ def _check_machine(call: Call) -> None:
 
 def _queue(run: Run, region: Region, call: Call, own: Trace | None, limit: int) -> str:
     """Raises Queued, or says why the job has to build it."""
-    if why := region.in_job_because or run.model.take_left_build(region):
+    if why := run.model.take_left_build(region) or region.in_job_because:
         region.in_job_because = why
         return why
     if refusal := run.builder.refusal(region, call.device):

@@ -81,14 +81,17 @@ def _use(run: Run, region: Region, bucket: Bucket, program: Program, way: Way, c
             note_served(run, region, bucket, call)
             return result
     stash = Stash(overwritten) if is_new else None
-    journal, visit = Journal(call.host, may_wait=is_new), Visit(call.block, call.options, call.args, call.kwargs)
+    journal, visit = (
+        Journal(call.host, program.sites, may_wait=is_new),
+        Visit(call.block, call.options, call.args, call.kwargs),
+    )
     owners = owners_for(program.sites, call)
     if (
         is_new
         or call.host.has_attention_patches(call.options)
         or any(map(call.host.has_effects, call.twin.layers.values()))
     ):
-        operations = journal.watching(program.sites, operations, owners, call.options)
+        operations = journal.watching(operations, owners, call.options)
     try:
         result = _execute(program, operations, way, call, visit)
     except Exception as error:

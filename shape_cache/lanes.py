@@ -160,15 +160,15 @@ def take_lane(
         visit = Visit(block, options, args, kwargs) if lane.needs_visit else None
         operations, journal = lane.operations, None
         if prepared.is_patched or lane.has_attention_patches:  # one of them may make the graph fail
-            journal = Journal(lane.host)
-            operations = journal.watching(lane.program.sites, operations, prepared.owners, options)
+            journal = Journal(lane.host, lane.program.sites)
+            operations = journal.watching(operations, prepared.owners, options)
         try:
             outputs = prepared.program(inputs, operations, prepared.owners, visit)
         except Exception as error:
             lane.refused.add(block)
             lane.blocks.pop(block, None)
             call = Call(lane.host, block, forward, args, kwargs)
-            (journal := journal or Journal(lane.host)).add_failure(error, visit)
+            (journal := journal or Journal(lane.host, lane.program.sites)).add_failure(error, visit)
             failure = failed(run, lane.region, lane.bucket, call, error, journal, lane.overwrites)
             run.remember_miss(lane.region, call, failure)
             raise failure from None

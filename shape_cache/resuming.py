@@ -6,6 +6,7 @@ no longer has to keep a promise.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,15 +27,14 @@ _DEVICE_BYTES = 256 * 2**20  # kept for one call, which is well inside what host
 class Journal:
     """What the patches in one call of a block have given."""
 
-    def __init__(self, host: Host, *, may_wait: bool = False) -> None:
+    def __init__(self, host: Host, sites: Sequence[Site], *, may_wait: bool = False) -> None:
         """With `may_wait` results go to main memory, which waits for the device. Else only some are kept."""
-        self._host, self._may_wait, self._room = host, may_wait, _DEVICE_BYTES
-        self.results: dict[str, list[tuple[Any, Tensor | None]]] = {}  # by target, with the input if that has changed
+        self._host, self._sites, self._may_wait, self._room = host, sites, may_wait, _DEVICE_BYTES
+        # By target and by which call of it this is; with the input, if that has changed.
+        self.results: dict[tuple[str, int], tuple[Any, Tensor | None]] = {}
         self.state: dict[str, Any] = {}  # of the visit
 
-    def watching(
-        self, sites: Sequence[Site], operations: Sequence[Operation], owners: Sequence[Any], options: Any
-    ) -> list[Operation]:
+    def watching(self, operations: Sequence[Operation], owners: Sequence[Any], options: Any) -> list[Operation]:
         def watched(site: Site, operation: Operation) -> Operation:
             def run(owner: Any, input: Any, shape: tuple[int, ...]) -> Any:
                 result = operation(owner, input, shape)
@@ -43,7 +43,7 @@ class Journal:
 
             return run
 
-        host = self._host
+        host, sites = self._host, self._sites
         patched = (
             host.has_patches(options) if site.kind == ATTENTION else host.has_effects(owner)
             for site, owner in zip(sites, owners, strict=True)
@@ -53,7 +53,7 @@ class Journal:
     def add_failure(self, error: BaseException, visit: Visit | None) -> None:
         self.state = visit.state if visit else {}
         if isinstance(error, BrokenPromise):
-            self.results.setdefault(error.site.target, []).append((error.result, error.changed_input))
+            self._enter(error.site, error.result, error.changed_input)
 
     def _keep(self, site: Site, result: Any) -> None:
         if site.kind == WEIGHTS:
@@ -62,10 +62,15 @@ class Journal:
             kept = stashed(result)
         else:
             self._room -= result.nbytes
-            if self._room < 0:  # and nothing after it, so that all that is kept stays in order
+            if self._room < 0:
                 return
             kept = result if site.kind == ATTENTION else result.clone()  # a kernel may overwrite a layer's
-        self.results.setdefault(site.target, []).append((kept, None))
+        self._enter(site, kept, None)
+
+    def _enter(self, site: Site, result: Any, changed_input: Tensor | None) -> None:
+        alike = [other.number for other in self._sites if other.target == site.target]
+        if len(alike) == 1 or site.kind == ATTENTION:  # a program may call one layer in another order than the block
+            self.results[site.target, alike.index(site.number)] = result, changed_input
 
     def resume(self, call: Call, overwritten: Sequence[str]) -> Any:
         frame, visit = call.frame(), Visit(call.block, call.options, call.args, call.kwargs)
@@ -78,20 +83,25 @@ class Journal:
 class _Answering(TorchFunctionMode):
     def __init__(self, journal: Journal, call: Call, visit: Visit) -> None:
         self._results, self._call, self._visit = journal.results, call, visit
+        self._calls: Counter[str] = Counter()
+
+    def _known(self, target: str) -> tuple[Any, Tensor | None] | None:
+        self._calls[target] += 1
+        return self._results.pop((target, self._calls[target] - 1), None)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call, visit = self._call, self._visit
         if func is torch.ops.shape_cache.weights.default:
             target, count, _, dtype, device = args
             site = Site(WEIGHTS, target, dtype, None, device, count)
-            known = self._results.get(target)
-            weights = known.pop(0)[0] if known else call.host.weights(call.twin.layers[target], site)
+            known = self._known(target)
+            weights = known[0] if known else call.host.weights(call.twin.layers[target], site)
             return [weight.to(device, dtype) for weight in weights]
         if func is not torch.ops.shape_cache.opaque.default:
             return func(*args, **(kwargs or {}))
         tensors, kind, target, _, dtype, _ = args
-        if known := self._results.get(target):
-            result, changed_input = known.pop(0)
+        if known := self._known(target):
+            result, changed_input = known
             visit.attention_calls += kind == ATTENTION
             if changed_input is not None:
                 tensors[0].copy_(changed_input)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import sys
@@ -39,6 +40,9 @@ class Schedule:
 
     def wake(self) -> None:
         """There is `Builder.idle_work`."""
+
+    def free(self, device: torch.device, needed: int) -> None:
+        """Has the idle host make this much room now."""
 
     def reserve(self, device: torch.device, needed: int) -> None:
         """Asks the host to make this much room and to keep it, until it is asked for none."""
@@ -98,10 +102,14 @@ class Builder:
 
     def idle_work(self) -> Callable[[], None] | None:
         """What does one build that no worker can, if there is one. A build that is given up stays first in line."""
-        return self._settle_first if self._for_host else None
+        for request in self._for_host.copy():
+            self.schedule.free(request.order.ambient.device, request.needed_bytes)
+            return functools.partial(self._settle, request)
+        return None
 
-    def _settle_first(self) -> None:
-        request = self._for_host[0]
+    def _settle(self, request: Request) -> None:
+        if request not in self._for_host:  # an attempt that was given up has ended after all
+            return
         try:
             if not (request.is_needless() or self.refusal(request.region, request.order.ambient.device)):
                 self._started[request] = time.monotonic()

@@ -112,7 +112,7 @@ class Guards:
                 if kind in _TESTS and not writer.is_stand_ins_hooks(source):
                     writer.guard(kind, writer.slot(source), options.get("attr", options.get("key")))
         for check in (writer.check_code, writer.check_absences):
-            with contextlib.suppress(Unnameable):
+            with contextlib.suppress(Exception):
                 check(self._code or [])
         return Checklist(list(writer.steps), [[*check, expected] for check, expected in writer.checks.items()])
 

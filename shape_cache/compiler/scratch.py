@@ -6,6 +6,7 @@ a flipped byte would be stored in a bucket with a good checksum.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import shutil
@@ -43,6 +44,7 @@ def own_folder() -> Path:
         folder = Path(tempfile.mkdtemp(prefix="build-", dir=parent))
     except OSError:
         folder = parent = Path(tempfile.mkdtemp(prefix="shape-cache-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
     lock = filelock.FileLock(folder / _LOCK, thread_local=False)
     with contextlib.suppress(OSError, NotImplementedError):  # a file system without locks
         lock.acquire()

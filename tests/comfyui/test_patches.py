@@ -82,6 +82,11 @@ def test_no_patch_runs_twice_when_a_later_one_makes_the_bucket_fail(warm, unfit,
     assert (job.builds, words in job.reasons) == (0, True)
 
 
+def test_an_overrides_unfit_result_goes_to_the_call_that_gave_it(warm):
+    job = submit_checked(warm, workflow("wan", compile_node(), ("UnfitCrossAttention", {}), **SMALL))
+    assert (job.run["compiled_calls"], "attention returned" in job.reasons) == (2, True)
+
+
 def easy_cache(threshold):
     return "EasyCache", {"reuse_threshold": threshold, "start_percent": 0.0, "end_percent": 1.0, "verbose": False}
 

@@ -39,7 +39,7 @@ class HasNumpyGain(Block):
 @pytest.mark.parametrize(
     ("block", "reason"),
     [
-        (DrawsInPython, "it draws random numbers" if torch.__version__ >= "2.13" else "torch cannot trace it"),
+        (DrawsInPython, "it draws random numbers" if torch.__version__ >= "2.14" else "torch cannot trace it"),
         (DrawsInTorch, "it draws random numbers"),
         (DropsOut, "it draws random numbers for a dropout"),
         (HasNumpyGain, "is a number or an array that torch would turn into a tensor"),

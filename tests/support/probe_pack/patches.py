@@ -213,6 +213,25 @@ class StatefulAndUnfit(Node):
         return (around_sampling(model, hooked),)
 
 
+class UnfitCrossAttention(Node):
+    """For Wan's last block. Its cross-attention gives one token, and is called just as the self-attention is."""
+
+    def run(self, model):
+        def override(function, q, k, *args, **kwargs):
+            result = function(q, k, *args, **kwargs)
+            return result[:, :1] if k.shape != q.shape and next(calls) % 3 == 2 else result
+
+        calls = None
+
+        @contextlib.contextmanager
+        def counting(_):
+            nonlocal calls
+            calls = itertools.count()
+            yield
+
+        return (around_sampling(_overridden(model, override), counting),)
+
+
 class Autocast(Node):
     def run(self, model, strength=1.0):
         def under_autocast(apply_model, call):
