@@ -160,7 +160,7 @@ class Trace:
             raise Miss("it computes nothing that Inductor could compile")
         backend.overwrites = self.overwrites
         guards, self._guards = self._guards, None
-        self._checklist = guards and guards.checklist(frame, self._function)
+        self._checklist = guards.checklist(frame, self._function) if guards else None
         self.binding = self._binding(guards, frame, shapes, backend) if guards and self._is_bindable else None
         return outcome.pop(), given
 
