@@ -26,8 +26,10 @@ def portable_cpp() -> Iterator[None]:
         with config.patch({"cpp.dynamic_threads": False}):
             return decide(*args, **kwargs)
 
+    # A machine with one thread pays for each parallel loop and gains nothing, so it splits only what torch's own do.
+    for_others = {"cpp.threads": 2, "cpp.min_chunk_size": 2**14} if torch.get_num_threads() == 1 else {}
     with (
-        config.patch({"cpp.dynamic_threads": True, "cpp.threads": max(torch.get_num_threads(), 2)}),
+        config.patch({"cpp.dynamic_threads": True, **for_others}),
         wrapped(CppKernel, "decide_parallel_depth", as_for_known_threads),
         wrapped(cpp_builder, "_run_compile_cmd", _with_quoted_folders, everywhere=True),  # a pool runs the compiler
     ):
