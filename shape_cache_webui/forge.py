@@ -98,7 +98,7 @@ class ForgeHost(Host):
         """In one order, so that an entry which comes and goes changes nothing that torch guards."""
         if not isinstance(call.options, dict):
             return call.options
-        options = {group: {} for group in GROUPS} | call.options
+        options: dict[Any, Any] = {group: {} for group in GROUPS} | call.options
         if _is_stock_unet_block(call.block):
             # It reads its place only to look patches up, and one that would find a patch runs eagerly.
             options |= {"block": None, "block_index": 0}
