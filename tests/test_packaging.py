@@ -86,7 +86,17 @@ def imports(folder):
 
 def test_the_engine_imports_no_host_and_the_pack_only_imports_itself_relatively():
     engine = {name.split(".")[0] for name in imports(ROOT / "shape_cache")} - sys.stdlib_module_names
-    assert engine == {"diffusers", "fsspec", "numpy", "platformdirs", "safetensors", "torch", "tqdm", "triton"}
+    assert engine == {
+        "diffusers",
+        "filelock",
+        "fsspec",
+        "numpy",
+        "platformdirs",
+        "safetensors",
+        "torch",
+        "tqdm",
+        "triton",
+    }
     assert not [name for name in imports(ROOT / "nodes") if name.startswith(("shape_cache", "nodes"))]
 
 
