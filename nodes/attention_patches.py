@@ -63,12 +63,14 @@ def around(attention: Attention, call: Call) -> Attention:
     return attention if not are_in(call) else replaced if _is_unet_block(call) else patched
 
 
-def may_be_in(options: dict[str, Any]) -> bool:
+def are_listed(options: dict[str, Any]) -> bool:
+    """For whichever block."""
     replaced = options.get("patches_replace", {})
     return bool(options.get("patches", {}).get(_OUTPUT) or any(map(replaced.get, _REPLACED)))
 
 
 def are_in(call: Call) -> bool:
+    """Whether this block calls them."""
     if call.options.get("patches_replace") and _is_unet_block(call):
         return True
     return bool(call.options.get("patches", {}).get(_OUTPUT)) and _is_flux_block(call)

@@ -96,7 +96,7 @@ class ComfyHost(Host):
     check_cancel = staticmethod(model_management.throw_exception_if_processing_interrupted)
 
     def has_attention_patches(self, options: Any) -> bool:
-        return isinstance(options, dict) and attention_patches.may_be_in(options)
+        return isinstance(options, dict) and (attention.OVERRIDE in options or attention_patches.are_listed(options))
 
     def check(self, call: Call, scope: str) -> None:
         model_management.throw_exception_if_processing_interrupted()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..shape_cache import layers, stock
 from ..shape_cache.compiler import Inline, Site
-from ..shape_cache.compiler.modules import CALL_METHODS, is_class_method, unpatched_parameters
+from ..shape_cache.compiler.modules import CALL_METHODS, has_hooks, is_class_method, unpatched_parameters
 from ..shape_cache.compiler.opaque import fetch_weights, written
 from ..shape_cache.serving import PLAIN_TENSORS, Quick, aligned, fits
 from . import gguf_layers
@@ -165,6 +165,18 @@ def unpatched(layer: Any) -> dict[str, Any]:
 
 
 def has_effects(layer: Any) -> bool:
-    """A LoRA has none."""
+    """A LoRA has none, be it added to the weight or to the result."""
     functions = (*layer.weight_function, *layer.bias_function)
-    return is_patched(layer) or not all(getattr(function, "is_lowvram_patch", False) for function in functions)
+    if not all(getattr(function, "is_lowvram_patch", False) for function in functions):
+        return True
+    return is_patched(layer) and not _has_only_bypass_loras(layer)
+
+
+def _has_only_bypass_loras(layer: Any) -> bool:
+    forward = layer.forward
+    while getattr(forward, "__module__", None) == "comfy.weight_adapter.bypass":
+        if not type(forward.__self__.adapter).__module__.startswith("comfy.weight_adapter"):
+            return False
+        forward = forward.__self__.original_forward
+    is_hooked = has_hooks(layer) or not vars(layer).keys().isdisjoint((CAST_FORWARD, "_call_impl"))
+    return is_class_method(layer, "forward", forward) and not is_hooked

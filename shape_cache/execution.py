@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from .call import Call
-from .compiler import REJECTED, Binding, Operation, Program, Trace
+from .compiler import REJECTED, Binding, Program, Trace
+from .compiler.frame import Runner
 from .errors import Miss
 from .failures import explained, failed, retire
 from .lanes import open_lane, take_lane
 from .layout import overlap
 from .region import SPARE_TRACES, Bucket, Region
-from .resuming import Journal
+from .resuming import Journal, patched_attention, patched_layers
 from .run import Run
 from .serving import Visit, operations_for, owners_for
 from .stash import Stash
@@ -81,19 +82,11 @@ def _use(run: Run, region: Region, bucket: Bucket, program: Program, way: Way, c
             note_served(run, region, bucket, call)
             return result
     stash = Stash(overwritten) if is_new else None
-    journal, visit = (
-        Journal(call.host, program.sites, may_wait=is_new),
-        Visit(call.block, call.options, call.args, call.kwargs),
-    )
-    owners = owners_for(program.sites, call)
-    if (
-        is_new
-        or call.host.has_attention_patches(call.options)
-        or any(map(call.host.has_effects, call.twin.layers.values()))
-    ):
-        operations = journal.watching(operations, owners, call.options)
+    journal, visit, owners = Journal(program.sites, is_new=is_new), Visit.of(call), owners_for(program.sites, call)
+    attention = patched_attention(call.host, program.sites, call.options)
+    operations = journal.watching(operations, patched_layers(call.host, owners), attention)
     try:
-        result = _execute(program, operations, way, call, visit)
+        result = _execute(way, call, lambda inputs: program([*inputs], operations, owners, visit))
     except Exception as error:
         if stash:
             stash.put_back(overwritten)
@@ -114,8 +107,8 @@ def _verify(run: Run, region: Region, bucket: Bucket, program: Program, way: Way
     def compiled(copy: Call) -> Any:
         if not way.accepts(copy.shared_frame):
             raise Unverified("torch's guards reject a copy of the call")
-        visit = Visit(copy.block, copy.options, copy.args, copy.kwargs)
-        result = _execute(program, operations_for(program.sites, copy, None), way, copy, visit)
+        operations, owners = operations_for(program.sites, copy, None), owners_for(program.sites, copy)
+        result = _execute(way, copy, lambda inputs: program([*inputs], operations, owners, Visit.of(copy)))
         bucket.prove(copy)
         return result
 
@@ -142,9 +135,9 @@ def _verify(run: Run, region: Region, bucket: Bucket, program: Program, way: Way
     bucket.verified.add(call.batch == 1)
 
 
-def _execute(program: Program, operations: list[Operation], way: Way, call: Call, visit: Visit) -> Any:
-    frame, owners = call.shared_frame, owners_for(program.sites, call)
-    result = way.run(frame, lambda inputs: program([*inputs], operations, owners, visit))
+def _execute(way: Way, call: Call, runner: Runner) -> Any:
+    frame = call.shared_frame
+    result = way.run(frame, runner)
     if result is REJECTED:
         raise Miss("torch's guards reject a call that they had accepted")
     return call.result_from(frame, result, way.overwrites.inputs.values())

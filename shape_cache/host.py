@@ -131,7 +131,7 @@ class Host:
         return call.options
 
     def has_attention_patches(self, options: Any) -> bool:
-        """Whether `attention` runs patches that may give something else than attention does."""
+        """Whether foreign code may run in `attention`."""
         return False
 
     def attention(self, site: Site, call: Call) -> Callable[[Visit, list[Tensor]], Tensor]:

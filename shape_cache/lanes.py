@@ -20,7 +20,7 @@ from .compiler.shortcut import Shared, Shortcut, TorchState, Watch, write_shortc
 from .failures import failed
 from .host import Host
 from .region import Bucket, Region
-from .resuming import Journal
+from .resuming import Journal, patched_attention, patched_layers
 from .serving import Quick, Visit
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Prepared:
     watch: Watch | None  # without one it serves a single call
     number: int
     is_quick: bool = False  # whether only torch's and the host's own code runs in it
-    is_patched: bool = False  # whether foreign code runs in one of its layers
+    patched: list[int] = field(default_factory=list)  # the sites of the layers in which foreign code runs
     row: Row | None = None  # which it is the first of
 
 
@@ -65,7 +65,7 @@ class Lane:
     program: Program
     shortcut: Shortcut
     overwrites: list[str]  # the arguments' names
-    has_attention_patches: bool
+    patched_attention: list[int]  # those sites, if foreign code runs in them
     operations: list[Operation]
     attention: tuple[Inline | None, ...]  # by site
     quick: list[Quick | None] | None  # by site, if every layer has one
@@ -110,7 +110,7 @@ class Lane:
             else:
                 paged = {id(layer) for layer in called if not self.host.state_of(layer)}
                 prepared.watch = Watch(block, inside, [], [], paged, self.shared)
-        prepared.is_patched = not prepared.is_quick and any(map(self.host.has_effects, filter(_is_layer, layers)))
+        prepared.patched = [] if prepared.is_quick else patched_layers(self.host, layers)
         return prepared
 
 
@@ -159,16 +159,16 @@ def take_lane(
         _, inputs, options, given = found
         visit = Visit(block, options, args, kwargs) if lane.needs_visit else None
         operations, journal = lane.operations, None
-        if prepared.is_patched or lane.has_attention_patches:  # one of them may make the graph fail
-            journal = Journal(lane.host, lane.program.sites)
-            operations = journal.watching(operations, prepared.owners, options)
+        if prepared.patched or len(lane.patched_attention) > 1:  # one patch may make the graph fail after another
+            journal = Journal(lane.program.sites)
+            operations = journal.watching(operations, prepared.patched, lane.patched_attention)
         try:
             outputs = prepared.program(inputs, operations, prepared.owners, visit)
         except Exception as error:
             lane.refused.add(block)
             lane.blocks.pop(block, None)
             call = Call(lane.host, block, forward, args, kwargs)
-            (journal := journal or Journal(lane.host, lane.program.sites)).add_failure(error, visit)
+            (journal := journal or Journal(lane.program.sites)).add_failure(error, visit)
             failure = failed(run, lane.region, lane.bucket, call, error, journal, lane.overwrites)
             run.remember_miss(lane.region, call, failure)
             raise failure from None
@@ -202,18 +202,14 @@ def open_lane(
     attention = tuple(
         host.inline_attention(site, call) if site.kind == ATTENTION and not site.autocast else None for site in sites
     )
-    has_patches, quick = host.has_attention_patches(call.options), _quick(sites, call)
-    lane = Lane(host, region, bucket, program, shortcut, overwrites, has_patches, operations, attention, quick)
+    patched, quick = patched_attention(host, sites, call.options), _quick(sites, call)
+    lane = Lane(host, region, bucket, program, shortcut, overwrites, patched, operations, attention, quick)
     lane.sizes.add(_sizes(shortcut, call))
     lane.blocks = run.watched.pop(shortcut, {})
     for prepared in lane.blocks.values():
         prepared.number = 0 if prepared.watch else 1
     lanes.insert(0, lane)
     return lane
-
-
-def _is_layer(owner: Any) -> bool:
-    return owner is not None
 
 
 def _quick(sites: Sequence[Site], call: Call) -> list[Quick | None] | None:

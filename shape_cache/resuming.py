@@ -21,51 +21,65 @@ from .host import Host
 from .serving import BrokenPromise, Visit, attention_of
 from .stash import stashed
 
-_DEVICE_BYTES = 256 * 2**20  # kept for one call, which is well inside what hosts leave free
+# Kept on the device for one call, which is well inside what hosts leave free. The rest goes to main memory.
+DEVICE_BYTES = 256 * 2**20
+
+
+def patched_layers(host: Host, owners: Sequence[Any]) -> list[int]:
+    """The numbers of the sites at which foreign code runs in a layer."""
+    return [number for number, owner in enumerate(owners) if owner is not None and host.has_effects(owner)]
+
+
+def patched_attention(host: Host, sites: Sequence[Site], options: Any) -> list[int]:
+    return [site.number for site in sites if site.kind == ATTENTION] if host.has_attention_patches(options) else []
 
 
 class Journal:
     """What the patches in one call of a block have given."""
 
-    def __init__(self, host: Host, sites: Sequence[Site], *, may_wait: bool = False) -> None:
-        """With `may_wait` results go to main memory, which waits for the device. Else only some are kept."""
-        self._host, self._sites, self._may_wait, self._room = host, sites, may_wait, _DEVICE_BYTES
+    def __init__(self, sites: Sequence[Site], *, is_new: bool = False) -> None:
+        """At a size that `is_new` any kernel may fail, so all results are kept to the end, in main memory."""
+        self._sites, self._is_new, self._room = sites, is_new, 0 if is_new else DEVICE_BYTES
         # By target and by which call of it this is; with the input, if that has changed.
         self.results: dict[tuple[str, int], tuple[Any, Tensor | None]] = {}
         self.state: dict[str, Any] = {}  # of the visit
 
-    def watching(self, operations: Sequence[Operation], owners: Sequence[Any], options: Any) -> list[Operation]:
+    def watching(self, operations: Sequence[Operation], layers: list[int], attention: list[int]) -> list[Operation]:
+        """Without patched `layers`, nothing is held past the last attention, so the feed-forward has all its room."""
+        is_brief = not (layers or self._is_new)
+
         def watched(site: Site, operation: Operation) -> Operation:
             def run(owner: Any, input: Any, shape: tuple[int, ...]) -> Any:
                 result = operation(owner, input, shape)
-                self._keep(site, result[0] + result[1][:, None, None] if site.kind == UNBIASED else result)
+                if not is_brief:
+                    self._enter(site, self._kept(site, result), None)
+                elif site.number == attention[-1]:
+                    self.results.clear()
+                else:
+                    self._enter(site, result, None)
                 return result
 
             return run
 
-        host, sites = self._host, self._sites
-        patched = (
-            host.has_patches(options) if site.kind == ATTENTION else host.has_effects(owner)
-            for site, owner in zip(sites, owners, strict=True)
-        )
-        return [watched(site, it) if has else it for site, it, has in zip(sites, operations, patched, strict=True)]
+        changed = list(operations)
+        for number in (*layers, *attention):
+            changed[number] = watched(self._sites[number], operations[number])
+        return changed
 
     def add_failure(self, error: BaseException, visit: Visit | None) -> None:
         self.state = visit.state if visit else {}
         if isinstance(error, BrokenPromise):
             self._enter(error.site, error.result, error.changed_input)
 
-    def _keep(self, site: Site, result: Any) -> None:
+    def _kept(self, site: Site, result: Any) -> Any:
         if site.kind == WEIGHTS:
-            kept = result
-        elif self._may_wait:
-            kept = stashed(result)
-        else:
-            self._room -= result.nbytes
-            if self._room < 0:
-                return
-            kept = result if site.kind == ATTENTION else result.clone()  # a kernel may overwrite a layer's
-        self._enter(site, kept, None)
+            return result
+        if site.kind == UNBIASED:
+            result = result[0] + result[1][:, None, None]
+        self._room -= result.nbytes
+        if self._room < 0:
+            return stashed(result)
+        return result if site.kind == ATTENTION else result.clone()  # a kernel may overwrite a layer's
 
     def _enter(self, site: Site, result: Any, changed_input: Tensor | None) -> None:
         alike = [other.number for other in self._sites if other.target == site.target]
@@ -73,7 +87,7 @@ class Journal:
             self.results[site.target, alike.index(site.number)] = result, changed_input
 
     def resume(self, call: Call, overwritten: Sequence[str]) -> Any:
-        frame, visit = call.frame(), Visit(call.block, call.options, call.args, call.kwargs)
+        frame, visit = call.frame(), Visit.of(call)
         visit.state = self.state
         with _Answering(self, call, visit):
             result = frame.block.forward(*frame.args, **frame.kwargs)

@@ -49,6 +49,10 @@ class Visit:
         self.state: dict[str, Any] = {}  # what the host keeps from one attention call to the next
         self.attention_calls = 0  # that have ended
 
+    @classmethod
+    def of(cls, call: Call) -> Visit:
+        return cls(call.block, call.options, call.args, call.kwargs)
+
 
 class Quick(NamedTuple):
     """A way through a layer that checks nothing. Its owner is the layer's table of parameters."""

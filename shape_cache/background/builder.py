@@ -146,10 +146,10 @@ class Builder:
 
     def _feed(self) -> None:
         while True:
+            if not self._for_worker:
+                self.schedule.reserve(torch.device("cpu"), 0)
             with self._changed:
                 end = time.monotonic() + (0 if self._on_gpu else IDLE_SECONDS)
-                if not self._for_worker:
-                    self.schedule.reserve(torch.device("cpu"), 0)
                 while not (self._for_worker or _has_script_ended()) and time.monotonic() < end:
                     self._changed.wait(0.1)
                 if not self._for_worker or _has_script_failed():

@@ -11,7 +11,7 @@ import operator
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -55,7 +55,7 @@ class Numbers:
         if not self.places:
             yield []
             return
-        with torch._guards.TracingContext.get().fake_mode or torch.no_grad():
+        with cast(Any, torch._guards.TracingContext.get()).fake_mode:
             example = torch.empty(len(self.places), dtype=torch.float32, device=device)
         with graph.graph.inserting_after(placeholders(graph)[-1]):
             numbers = graph.graph.placeholder("numbers")

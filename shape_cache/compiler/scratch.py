@@ -43,14 +43,14 @@ def own_folder() -> Path:
         (parent := shared_folder()).mkdir(exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix="build-", dir=parent))
     except OSError:
-        folder = parent = Path(tempfile.mkdtemp(prefix="shape-cache-"))
+        folder = Path(tempfile.mkdtemp(prefix="shape-cache-"))
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        return folder
     lock = filelock.FileLock(folder / _LOCK, thread_local=False)
     with contextlib.suppress(OSError, NotImplementedError):  # a file system without locks
         lock.acquire()
         _held.append(lock)
-    if folder != parent:
-        prune(parent)
+    prune(parent)
     return folder
 
 

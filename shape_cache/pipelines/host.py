@@ -10,7 +10,7 @@ from torch import nn
 from .. import stock
 from ..call import Call
 from ..compiler import Operation, Site
-from ..compiler.modules import CALL_METHODS
+from ..compiler.modules import CALL_METHODS, has_hooks
 from ..discovery import vae_blocks
 from ..errors import Miss
 from ..host import Host
@@ -20,6 +20,7 @@ from ..serving import Quick, quick_linear
 from . import direct, gguf_layers
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_MOVING_HOOKS = ("accelerate.hooks", "diffusers.hooks.group_offloading", "diffusers.hooks.layerwise_casting")
 
 
 class DiffusersHost(Host):
@@ -35,6 +36,13 @@ class DiffusersHost(Host):
     def described(self, layer: nn.Module) -> nn.Module:
         unwrap = getattr(type(layer), "get_base_layer", None)  # PEFT's
         return unwrap(layer) if unwrap else layer
+
+    def has_effects(self, layer: nn.Module) -> bool:
+        """The hooks that offload or cast a weight have none."""
+        state = vars(layer)
+        hooks = [*getattr(state.get("_diffusers_hook"), "hooks", {}).values(), *filter(None, [state.get("_hf_hook")])]
+        is_moved = hooks and all(type(hook).__module__ in _MOVING_HOOKS for hook in hooks)
+        return has_hooks(layer) if is_moved else self.is_patched(layer)
 
     def code_of(self, layer: nn.Module) -> list[stock.Place]:
         base = self.described(layer)

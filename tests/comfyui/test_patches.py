@@ -72,17 +72,19 @@ def test_a_patch_that_overwrites_a_layers_input_takes_effect(warm):
     assert "a patch on self_attn.q overwrites the layer's input" in job.reasons
 
 
-@pytest.mark.parametrize("block", [0, 2], ids=["the long way", "a lane"])
+@pytest.mark.parametrize(
+    "where", [{"block": 0}, {"block": 2}, {"block": 2, "room": 5000}], ids=["the long way", "a lane", "large results"]
+)
 @pytest.mark.parametrize(
     ("unfit", "words"), [("shape", "where the graph expects"), ("input", "overwrites the layer's")]
 )
-def test_no_patch_runs_twice_when_a_later_one_makes_the_bucket_fail(warm, unfit, words, block):
-    nodes = workflow("wan", compile_node(), ("StatefulAndUnfit", {"unfit": unfit, "block": block}), **SMALL)
+def test_no_patch_runs_twice_when_a_later_one_makes_the_bucket_fail(warm, unfit, words, where):
+    nodes = workflow("wan", compile_node(), ("StatefulAndUnfit", {"unfit": unfit, **where}), **SMALL)
     job = with_and_without(warm, nodes)
     assert (job.builds, words in job.reasons) == (0, True)
 
 
-def test_an_overrides_unfit_result_goes_to_the_call_that_gave_it(warm):
+def test_an_override_is_not_run_twice_and_its_unfit_result_goes_to_the_call_that_gave_it(warm):
     job = submit_checked(warm, workflow("wan", compile_node(), ("UnfitCrossAttention", {}), **SMALL))
     assert (job.run["compiled_calls"], "attention returned" in job.reasons) == (2, True)
 

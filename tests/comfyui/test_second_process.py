@@ -69,6 +69,7 @@ class TestDynamicVRAM:
         chain = lora("flux"), compile_node(), ("DynamicVRAM", {"evict": False})
         first = submit_checked(second, workflow(loader, *chain, **SMALL))
         assert (first.run["restored"], first.compiled, first.reasons) == (2, True, "")
+        assert submit_checked(second, workflow(loader, *chain, **SMALL)).compiled
 
     def test_the_check_does_not_add_a_lora_to_a_prefetched_layer_again(self, second):
         job = submit_checked(second, workflow("wan", lora("wan"), compile_node(), PREFETCH, **SMALL))

@@ -14,9 +14,9 @@ def test_a_call_too_large_for_32_bits_gets_a_bucket_of_its_own(store, tmp_path):
     sizes = "2x4096", f"2x{limit - 1}", f"2x{limit}", f"3x{limit - 1}", "3x100"
     calls = output_of("triton_indexing", tmp_path, store, *sizes)
     assert [(call["built"], call["index_types"]) for call in calls] == [
-        (1, ["i32"]),
+        (1, ["i32", "i32"]),  # the build runs its kernel once
         (0, ["i32"]),
-        (1, ["i64"]),
+        (1, ["i64", "i64"]),
         (0, ["i64"]),
         (0, ["i32"]),
     ]

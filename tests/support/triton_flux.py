@@ -1,7 +1,7 @@
 """Runs Flux's double block through Triton kernels with no GPU, and prints what each job did as JSON.
 
 One process builds a bucket on the sixth GPU, and another restores it on the first.
- The arguments are ComfyUI's folder and one to work in.
+The arguments are ComfyUI's folder and one to work in.
 """
 
 import copy

@@ -40,7 +40,7 @@ def main(store, *sizes):
         (cache,) = handle._labels
         assert run["compiled_calls"], run["reasons"]
         (bucket,) = cache.live_buckets()
-        calls.append({**run, "index_types": sorted(set(launched)), "covers": extent(bucket.header)["covers"]})
+        calls.append({**run, "index_types": list(launched), "covers": extent(bucket.header)["covers"]})
     print(json.dumps(calls))
 
 

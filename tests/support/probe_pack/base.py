@@ -1,6 +1,7 @@
 """What the test nodes share. ComfyUI is imported inside functions, since the engine's tests import this pack too."""
 
 import inspect
+import sys
 
 import torch
 
@@ -51,3 +52,9 @@ def around_sampling(model, context):
     model = model.clone()
     model.add_wrapper("sampler_sample", sample)
     return model
+
+
+def module_of_the_pack(name):
+    """One of Shape Cache's modules, which ComfyUI has loaded under the name of the pack's folder."""
+    loaded = sys.modules.copy().items()
+    return next(module for full, module in loaded if ".shape_cache." in full and full.endswith(f".{name}"))

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import itertools
-import sys
 import threading
 import time
 import traceback
@@ -13,7 +12,7 @@ from unittest import mock
 
 import torch
 
-from .base import Node, around_sampling
+from .base import Node, around_sampling, module_of_the_pack
 from .counting import counts
 
 
@@ -81,7 +80,7 @@ class FullCard(Node):
     def run(self, model, greedy=False):
         from comfy import model_management
 
-        builder = next(module for name, module in sys.modules.copy().items() if name.endswith("background.builder"))
+        builder = module_of_the_pack("builder")
 
         def loaded(_):
             free = 0 if greedy else model_management.extra_reserved_memory()
@@ -97,7 +96,7 @@ class RoomyCard(Node):
     def run(self, model, nonce=0):
         from comfy import model_management
 
-        builder = next(module for name, module in sys.modules.copy().items() if name.endswith("background.builder"))
+        builder = module_of_the_pack("builder")
         builder.free_bytes = lambda device: 2**60
         assert model_management.extra_reserved_memory() < 2**30
         return (model,)

@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from .base import Node, around_sampling
+from .base import Node, around_sampling, module_of_the_pack
 
 
 def _varying(strength, options):
@@ -188,8 +188,9 @@ class Stateful(Node):
 class StatefulAndUnfit(Node):
     """In each of Wan's blocks, three patches that count their calls. A later one gives what no graph can go on with."""
 
-    def run(self, model, unfit="", block=0):
-        calls = {}
+    def run(self, model, unfit="", block=0, room=2**28):
+        """`room` is the bytes of their results that may stay on the device."""
+        calls, resuming = {}, module_of_the_pack("resuming")
 
         def changed(name, tensor):
             return tensor * (1 + next(calls.setdefault(name, itertools.count())) / 10)
@@ -199,6 +200,7 @@ class StatefulAndUnfit(Node):
             calls.clear()
             blocks = patcher.model.diffusion_model.blocks
             with contextlib.ExitStack() as stack:
+                stack.enter_context(mock.patch.object(resuming, "DEVICE_BYTES", room))
                 for layer in (each.self_attn.o for each in blocks):
                     stack.enter_context(layer.register_forward_hook(lambda *given: changed("hook", given[-1])))
                 if unfit == "shape":
@@ -214,12 +216,16 @@ class StatefulAndUnfit(Node):
 
 
 class UnfitCrossAttention(Node):
-    """For Wan's last block. Its cross-attention gives one token, and is called just as the self-attention is."""
+    """For Wan's last block. Its cross-attention gives one token, and is called just as the self-attention is.
+
+    It counts all its calls, so that one too many changes the picture.
+    """
 
     def run(self, model):
         def override(function, q, k, *args, **kwargs):
-            result = function(q, k, *args, **kwargs)
-            return result[:, :1] if k.shape != q.shape and next(calls) % 3 == 2 else result
+            number = next(calls)
+            result = function(q, k, *args, **kwargs) * (1 + number / 10)
+            return result[:, :1] if number % 6 == 5 else result
 
         calls = None
 
