@@ -4,8 +4,8 @@ usage: python dev.py demo | test [pytest arguments] | check | benchmark [NAME] [
        python dev.py torch [VERSION ...] [-- pytest arguments]
 
 The benchmarks are steps, pipeline, traffic and peers, which all run by default, and library, costs, families, parts,
-errors, rounding and store. `gpu` runs the GPU tests and the full-size benchmarks with this Python, and installs nothing. `torch`
-runs the core tests on older versions of torch, each in an environment of its own under `.tools`.
+errors, rounding and store. `gpu` runs the GPU tests and the full-size benchmarks with this Python, and installs
+nothing. `torch` runs the core tests on older versions of torch, each in an environment of its own under `.tools`.
 """
 
 from __future__ import annotations
@@ -26,7 +26,10 @@ WEBUI_SOURCES = ("scripts", "shape_cache_webui")
 MAIN_BENCHMARKS = ("steps", "pipeline", "traffic", "peers")
 BENCHMARKS = (*MAIN_BENCHMARKS, "library", "costs", "families", "parts", "errors", "rounding", "store")
 OLDER_TORCH = ("2.9", "2.11", "2.13")
-CORE_TESTS = ("tests/engine", *(f"tests/comfyui/test_{name}.py" for name in ("node", "patches", "weights")))
+CORE_TESTS = (
+    *("tests/engine", "--ignore=tests/engine/hosts/diffusers"),
+    *(f"tests/nodes/test_{name}.py" for name in ("node", "patches", "weights")),
+)
 # Hundreds of megabytes of media, which a server starts without.
 UNNEEDED = ("comfyui-workflow-templates", "comfyui-embedded-docs")
 
@@ -71,6 +74,7 @@ def check() -> None:
         for source in SOURCES:
             (shutil.copytree if (ROOT / source).is_dir() else shutil.copy)(ROOT / source, pack / source)
         options = ("--config-file", str(ROOT / "pyproject.toml"), "--cache-dir", str(ROOT / ".mypy_cache"))
+        run("lint-imports", str(ROOT / "pyproject.toml"), "--no-cache", "--no-logo", folder=pack.parent)
         run("mypy", *options, "pack", folder=pack.parent)
         # A WebUI has the same folders as top-level packages.
         (pack / "__init__.py").unlink()
@@ -84,7 +88,7 @@ def main() -> None:
         sys.exit("Shape Cache needs Python 3.10 or newer.")
     command, *arguments = sys.argv[1:] or [""]
     if command == "demo":
-        install(".")
+        install(".[demo]")
         run("shape-cache", "demo", *arguments)
     elif command == "test":
         install(".[dev]", *host_requirements())

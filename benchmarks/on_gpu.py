@@ -23,10 +23,13 @@ def parts(rehearsing):
     # With no GPU those tests skip, and the ones that stand in for them run.
     patterns = ("test_gpu.py", "test_triton*.py", "test_indexing.py") if rehearsing else ("test_gpu.py",)
     found = {}
-    for host in ("engine", "comfyui"):  # by file, since other tests import what a GPU machine need not have
-        files = (path for pattern in patterns for path in (ROOT / "tests" / host).glob(pattern))
+    for host, folder in (
+        ("engine", "engine"),
+        ("comfyui", "nodes"),
+    ):  # by file, since other tests import what a GPU machine need not have
+        files = (path for pattern in patterns for path in (ROOT / "tests" / folder).rglob(pattern))
         found[f"tests-{host}"] = ["-m", "pytest", *map(str, files)]
-    found["tests-gguf"] = ["-m", "pytest", str(ROOT / "tests" / "pipelines" / "test_gguf.py")]  # with this torch
+    found["tests-gguf"] = ["-m", "pytest", *map(str, ROOT.glob("tests/engine/**/test_gguf.py"))]  # with this torch
     for model in ("Flux", "Wan", "SDXL", "GGUF"):
         for suffix, contender in PEERS.items():
             chosen = ["--only", model, "--contenders", contender]

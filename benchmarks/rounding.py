@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.pipelines import flux_transformer
 
 import shape_cache
-from shape_cache.compiler import inductor
+from shape_cache.compiler.codegen import inductor
 
 
 def seconds(model, inputs):

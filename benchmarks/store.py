@@ -11,9 +11,9 @@ from pathlib import Path
 import host  # noqa: F401 (puts the tests' helpers on the path)
 from support.buckets import looked_up, made_up, stocked
 
-from shape_cache.catalogue import Catalogue
-from shape_cache.digest import digest
-from shape_cache.store import LocalStore
+from shape_cache.reporting.catalogue import Catalogue
+from shape_cache.store import Store
+from shape_cache.util.digest import digest
 
 COUNTS = (1000, 10_000)
 OF_AN_ENVIRONMENT = 10
@@ -30,16 +30,16 @@ def milliseconds(work):
 
 
 def measure(folder, count, models):
-    """Each call has a new `LocalStore`, as a new process has."""
+    """Each call has a new `Store`, as a new process has."""
     groups = [(digest(number % models), str(number)) for number in range(count // OF_AN_ENVIRONMENT)]
     headers = [stocked(folder, OF_AN_ENVIRONMENT, model, torch=version, **LIKE_FLUX)[0] for model, version in groups]
-    LocalStore(folder).tidy(headers)
+    Store(folder).tidy(headers)
     listing = [sys.executable, "-m", "shape_cache", "list", "--store", folder]
     work = {
-        "A job's lookup": lambda: looked_up(LocalStore(folder), headers[0]),
-        "A write, with the check of the limit": lambda: LocalStore(folder).write(*made_up(0, digest(0), torch="0")),
+        "A job's lookup": lambda: looked_up(Store(folder), headers[0]),
+        "A write, with the check of the limit": lambda: Store(folder).write(*made_up(0, digest(0), torch="0")),
         "`shape-cache list`, from start to exit": functools.partial(subprocess.check_output, listing),
-        "The panel's list": lambda: Catalogue(LocalStore(folder), []).models(),
+        "The panel's list": lambda: Catalogue(Store(folder), []).models(),
     }
     return {name: milliseconds(call) for name, call in work.items()}
 

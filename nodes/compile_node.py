@@ -8,34 +8,34 @@ from comfy_api.latest import io
 
 from ..shape_cache.errors import SettingError
 from ..shape_cache.settings import CHOICES, LIMITS, Settings
-from .controlnet import compiled_controlnet
-from .origin import Origin
-from .vae import compiled_vae
-from .wrappers import compiled_clone
+from .wrappers.controlnet import compiled_controlnet
+from .wrappers.denoiser import compiled_clone
+from .wrappers.origin import Origin
+from .wrappers.vae import compiled_vae
 
 # In the order of the node's widgets, which saved workflows depend on: add new ones at the end.
 _TOOLTIPS = {
     "dynamic": "On: one build covers every resolution, frame count and prompt length. Off: one build for each size.",
-    "unbacked": "On: one build covers every batch size, with or without guidance. "
+    "unbacked": "On: one build for every batch size, with or without guidance. "
     "Off: batch 1 is built apart from larger batches (with 'any size' off, each batch size is).",
     "duck_shape": "On: sizes that happen to be equal in the first job are taken to be always equal, "
     "and a job where they differ needs another build. Best left off. Acts only with 'any size'.",
     "freeze_after_warmup": "On: once this model has had its warm-up runs, nothing more is built. "
-    "A job that is not warm runs uncompiled at once. It acts from the next job, and keeps all that is built.",
+    "A job with no build runs uncompiled at once. It acts from the next job, and keeps all that is built.",
     "warmup_runs": "How many finished jobs warm the model up before freeze holds. "
     "Jobs before the switch and before a restart count. 0: with freeze on, never build.",
-    "on_miss": "What a job does when it is not warm and may not build (frozen, or over max_graphs). "
+    "on_miss": "What a job does when it has no build and may not make one (frozen, or over max_graphs). "
     "eager: run uncompiled. error: stop with a message.",
     "max_graphs": "The most builds kept for each kind of block. Past it, new shapes follow on_miss.",
     "size_oblivious": "Experimental. On: a size of 1 is not built apart from larger sizes. Acts only with dynamic.",
     "scope": "blocks: compile each kind of repeated block once, which is quick to build. "
     "whole: compile the model as one graph.",
     "mode": "max-autotune tries more kernels: a longer build, and maybe a faster job.",
-    "background": "On: a job that is not warm runs uncompiled at once, while another process builds for the next. "
+    "background": "On: a job with no build runs uncompiled at once, while another process builds for the next. "
     "Off: the job waits for its build.",
     "verify": "On: compare a build with the uncompiled block when it is first used, and drop it if they differ.",
 }
-# The four toggles that are not under advanced. Reasons and docs use the names in brackets.
+# The four toggles that are not under advanced. In brackets are their names in the API.
 _LABELS = {
     "dynamic": "any size (dynamic)",
     "unbacked": "any batch (unbacked)",

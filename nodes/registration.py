@@ -9,13 +9,13 @@ from comfy import model_management
 from comfy_api.latest import ComfyExtension, io
 from server import PromptServer
 
-from ..shape_cache.compiler import triton_kernels
+from ..shape_cache.compiler.programs import triton_kernels
 from .compile_node import ShapeCacheCompile, ShapeCacheCompileControlNet, ShapeCacheCompileVAE
 from .report_node import ShapeCacheReport
-from .routes import add_routes
-from .state import builder, jobs, models, schedule
+from .server.routes import add_routes
+from .server.state import engine, schedule
+from .server.web_files import serve_web_files
 from .warm_node import ShapeCacheWarmUp
-from .web_files import serve_web_files
 
 
 class ShapeCacheExtension(ComfyExtension):
@@ -24,7 +24,7 @@ class ShapeCacheExtension(ComfyExtension):
         if server is not None:
             add_routes(server.routes)
             serve_web_files(server.app)
-            jobs.follow(server.prompt_queue)
+            engine.follow(server.prompt_queue)
             schedule.follow(server.prompt_queue, _idle_work)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
@@ -39,11 +39,11 @@ class ShapeCacheExtension(ComfyExtension):
 
 def _idle_work() -> Callable[[], None] | None:
     _prepare_restores()
-    return builder.idle_work()
+    return engine.builder.idle_work()
 
 
 @functools.cache
 def _prepare_restores() -> None:
     """Once the server has started. A CPU's kernels are loaded without Inductor."""
-    if model_management.get_torch_device().type != "cpu" and models.store.models():
+    if model_management.get_torch_device().type != "cpu" and engine.caches.store.models():
         triton_kernels.start_up()

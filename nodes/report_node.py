@@ -7,7 +7,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from .state import jobs
+from .server.state import engine
 
 _NO_RUN = "Nothing to report: no Compile node ran before this one, or ComfyUI had the sampler's result in its cache."
 
@@ -20,7 +20,7 @@ class ShapeCacheReport(io.ComfyNode):
             node_id="ShapeCacheReport",
             display_name="Report (Shape Cache)",
             category="Shape Cache",
-            description="Puts the record of this job's compiled and eager work into its history. "
+            description="Puts the record of what ran compiled in this job into its history. "
             "Connect it to a sampler's latent, or to anything that comes later.",
             inputs=[io.MatchType.Input("source", anything, tooltip="A sampler's latent, or anything made from it.")],
             outputs=[
@@ -33,7 +33,7 @@ class ShapeCacheReport(io.ComfyNode):
 
     @classmethod
     def execute(cls, source: Any) -> io.NodeOutput:
-        records = jobs.publish()
+        records = engine.publish()
         lines = [f"{record['label'] or record['architecture']} · {record['summary']}" for record in records]
         shown = {"shape_cache": records, "text": ["\n".join(lines) or _NO_RUN]}
         return io.NodeOutput(source, json.dumps(records), ui=shown)

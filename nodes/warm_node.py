@@ -10,13 +10,13 @@ import torch
 from comfy import model_management, sample, utils
 from comfy_api.latest import io
 
-from ..shape_cache.digest import digest
 from ..shape_cache.errors import Miss, WarmListError
+from ..shape_cache.runtime.warm_up import warm_entry
+from ..shape_cache.util.digest import digest
 from ..shape_cache.warm_list import GUIDANCE, Entry, read_entries, result_lines
-from ..shape_cache.warming import warm_entry
-from . import workloads
-from .host import ComfyHost
-from .state import jobs, models
+from .host import COMFYUI
+from .quirks import workloads
+from .server.state import engine
 
 _TOOLTIPS = {
     "sizes": "Such as 1024x1024, 832x1216, or with frames 1280x720x81; one a line, or with commas. "
@@ -70,18 +70,23 @@ class ShapeCacheWarmUp(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, **_: Any) -> str:
         """ComfyUI must not answer "covered" from its cache once a bucket has gone."""
-        return digest([entry.id for entry in models.store.entries()])
+        return digest([entry.id for entry in engine.caches.store.entries()])
 
     @classmethod
     def execute(cls, model: Any, positive: Any, negative: Any = None, vae: Any = None, **lists: Any) -> io.NodeOutput:
         entries = read_entries(**lists)
         step = functools.partial(_step, model, positive, negative or positive, vae)
         bar, results = utils.ProgressBar(len(entries)), []
-        for number, entry in enumerate(entries, 1):
-            model_management.throw_exception_if_processing_interrupted()
-            with jobs.warming(entry, number, len(entries)):
-                results.append(warm_entry(entry, step, jobs.warm_up_runs, ComfyHost()))
-            bar.update(1)
+        try:
+            with engine.joining() as job:  # for all Compile nodes, since a ControlNet's comes in through the prompt
+                for number, entry in enumerate(entries, 1):
+                    model_management.throw_exception_if_processing_interrupted()
+                    progress = {"entry": str(entry), "number": number, "entries": len(entries)}
+                    engine.warm_up = {"prompt_id": job.origin.get("prompt_id"), **progress}
+                    results.append(warm_entry(job, entry, step, COMFYUI.process))
+                    bar.update(1)
+        finally:
+            engine.warm_up = None
         shown = {"shape_cache_warm_up": results, "text": ["\n".join(result_lines(results))]}
         return io.NodeOutput(json.dumps(results), ui=shown)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import MissError, SettingError, ShapeCacheError, WarmListError
 
 if TYPE_CHECKING:
-    from .handle import Handle, compile
+    from .hosts.handle import Handle, compile
 
 __version__ = "0.1.0"
 __all__ = ["Handle", "MissError", "SettingError", "ShapeCacheError", "WarmListError", "__version__", "compile"]
@@ -16,7 +16,7 @@ __all__ = ["Handle", "MissError", "SettingError", "ShapeCacheError", "WarmListEr
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, and the command does not always need it.
     if name in ("Handle", "compile"):
-        from . import handle
+        from .hosts import handle
 
         return getattr(handle, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .trie import Step
-
 
 class ShapeCacheError(Exception):
     """Base of the errors that reach a caller."""
@@ -40,10 +38,14 @@ class Interrupted(Miss):
         self.finish = finish
 
 
+class BuildFailed(Miss):
+    """The block was traced, and its graph could not be built."""
+
+
 class NotWarm(Miss):
     """No bucket covers the call, and a setting forbids a build."""
 
-    def __init__(self, reason: str, steps: Sequence[Step] | None = None) -> None:
+    def __init__(self, reason: str, steps: Sequence[Any] | None = None) -> None:
         super().__init__(reason)
         self.steps = steps  # of the call's own graph, where it was traced
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .buckets.workload import Workload
 from .errors import WarmListError
-from .workload import Workload
 
 MOST_ENTRIES = 1000
 GUIDANCE = {"off": (False,), "on": (True,), "both": (False, True)}

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from shape_cache.buckets.machine import OLDEST_TORCH, minor_version
 from shape_cache.errors import SettingError, ShapeCacheError
-from shape_cache.machine import OLDEST_TORCH, minor_version
 from shape_cache.settings import Settings
 
 from . import status
@@ -50,12 +50,12 @@ class Extension:
             generations = self._generations or self._opened()  # only a generation may switch the store
         except ShapeCacheError as error:
             return status.notice(_is_off(error))
-        from shape_cache.job import builder
-
         local, runs = generations.caches.store, [run.to_json() for run in generations.last]
         problems = "".join(map(status.notice, local.status()["problems"]))
-        latest = status.notice(self._obstacle) if self._obstacle else status.runs_html(runs, builder.to_json())
-        return latest + problems + status.models_html(generations.models(device), local.folder)
+        latest = (
+            status.notice(self._obstacle) if self._obstacle else status.runs_html(runs, generations.builder.to_json())
+        )
+        return latest + problems + status.models_html(generations.catalogue([device]).models(), local.folder)
 
     def _opened(self) -> Generations:
         _check_torch()

@@ -9,21 +9,21 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shape_cache import layers, stock
-from shape_cache.call import Call
+from shape_cache.blocks import stand_ins, stock
+from shape_cache.blocks.arguments import Arguments
+from shape_cache.blocks.host import Host, Layers, Options, Process
+from shape_cache.blocks.host.options import Attend
+from shape_cache.blocks.patches import GROUPS, listed_in, named_by_block, on_modules, options_state, refuse
+from shape_cache.buckets.workload import Workload
 from shape_cache.compiler import Site
 from shape_cache.compiler.modules import CALL_METHODS, has_hooks, is_class_method
 from shape_cache.compiler.opaque import ATTENTION, autocast_dtype, opaque
-from shape_cache.host import Host
-from shape_cache.patches import GROUPS, listed_in, named_by_block, names_in, on_modules, refuse
-from shape_cache.serving import Visit
-from shape_cache.workload import Workload
 
 _ALTERED_WEIGHT = ("forge_online_loras", "weight_function", "bias_function", "scale_weight", "add")
 _LATENT_SCALE = 8
 
 
-class Attention(layers.StandIn):
+class Attention(stand_ins.StandIn):
     """A UNet's attention, with its projections. It has nothing to fuse, and most of its kinds cannot be traced."""
 
     def forward(  # type: ignore[override]
@@ -35,9 +35,8 @@ class Attention(layers.StandIn):
         return opaque(ATTENTION, self.live_path, tensors, list(x.shape), autocast_dtype(x) or x.dtype)
 
 
-class ForgeHost(Host):
+class ForgeLayers(Layers):
     manages_weights = True
-    options_argument = "transformer_options"
 
     def manages(self, layer: nn.Module) -> bool:
         return type(layer).__module__.startswith("backend.operations") or _is_attention(layer)
@@ -53,18 +52,18 @@ class ForgeHost(Host):
         if _is_attention(layer):
             return Attention
         kind = super().stand_in(layer)
-        if kind not in layers.FUSED or _has_altered_weight(layer) or not _is_stock_norm(type(layer)):
+        if kind not in stand_ins.FUSED or _has_altered_weight(layer) or not _is_stock_norm(type(layer)):
             return kind
-        return kind.__bases__[-1] if layer.weight is None else layers.FUSED[kind]
+        return kind.__bases__[-1] if layer.weight is None else stand_ins.FUSED[kind]
 
     def code_of(self, layer: nn.Module) -> list[stock.Place]:
-        is_skipped = layers.layer_kind(layer) in layers.FUSED or _is_attention(layer)
+        is_skipped = stand_ins.layer_kind(layer) in stand_ins.FUSED or _is_attention(layer)
         return stock.places(type(layer), CALL_METHODS) if is_skipped else []
 
     def state_of(self, part: nn.Module) -> Callable[[Any], Hashable] | None:
         if _is_attention(part):
             return _is_patched_attention
-        return self._norm_state if self.manages(part) and layers.layer_kind(part) in layers.FUSED else None
+        return self._norm_state if self.manages(part) and stand_ins.layer_kind(part) in stand_ins.FUSED else None
 
     def _norm_state(self, layer: nn.Module) -> Hashable:
         return self.is_patched(layer), _has_altered_weight(layer), layer.weight is None
@@ -72,9 +71,13 @@ class ForgeHost(Host):
     def weights(self, layer: Any, site: Site) -> list[Tensor]:
         return [layer.weight, layer.bias] if site.tensors == 2 else [layer.weight]
 
-    def options_state(self, options: Any) -> Hashable:
+
+class ForgeOptions(Options):
+    argument = "transformer_options"
+
+    def state(self, options: Any) -> Hashable:
         options = options | {"block_index": 0}  # which the blocks before a UNet's first transformer do not get
-        return names_in(options), *map(callable, options.values())
+        return options_state(options), *map(callable, options.values())
 
     def workload(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Workload | None:
         x, context = next(iter(args), None), kwargs.get("context")
@@ -88,29 +91,36 @@ class ForgeHost(Host):
             prompt_tokens=context.shape[1] if isinstance(context, Tensor) and context.ndim == 3 else None,
         )
 
-    def check(self, call: Call, scope: str) -> None:
-        options = call.options or {}
+    def check(self, block: nn.Module, forward: Any, arguments: Arguments, scope: str) -> None:
+        options = arguments.options or {}
         functions = [(name, [value]) for name, value in options.items() if callable(value)]
-        replaced = [f"a replaced {name}" for name, part in call.block.named_children() if _is_patched_attention(part)]
-        refuse([*on_modules(call), *named_by_block(call, [*listed_in(options), *functions]), *replaced])
+        replaced = [f"a replaced {name}" for name, part in block.named_children() if _is_patched_attention(part)]
+        named = named_by_block(block, _LAYERS, [*listed_in(options), *functions])
+        refuse([*on_modules(block, forward, _LAYERS), *named, *replaced])
 
-    def traced_options(self, call: Call) -> Any:
+    def traced(self, block: nn.Module, options: Any) -> Any:
         """In one order, so that an entry which comes and goes changes nothing that torch guards."""
-        if not isinstance(call.options, dict):
-            return call.options
-        options: dict[Any, Any] = {group: {} for group in GROUPS} | call.options
-        if _is_stock_unet_block(call.block):
+        if not isinstance(options, dict):
+            return options
+        options = {group: {} for group in GROUPS} | options
+        if _is_stock_unet_block(block):
             # It reads its place only to look patches up, and one that would find a patch runs eagerly.
             options |= {"block": None, "block_index": 0}
         return dict(sorted(options.items(), key=lambda item: str(item[0])))
 
-    def attention(self, site: Site, call: Call) -> Callable[[Visit, list[Tensor]], Tensor]:
+    def attention(self, site: Site, block: nn.Module, options: Any) -> Attend:
         return lambda visit, tensors: visit.block.get_submodule(site.target)(
             *tensors, transformer_options=visit.options
         )
 
+
+class ForgeProcess(Process):
     def worker_setup(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
         return take_flags, (vars(sys.modules["backend.args"].args),)
+
+
+_LAYERS = ForgeLayers()
+FORGE = Host(_LAYERS, ForgeOptions(), ForgeProcess())
 
 
 def take_flags(flags: dict[str, Any]) -> None:

@@ -40,7 +40,10 @@ def run_settings() -> dict[str, Any]:
 
 def store_settings() -> tuple[Path, str]:
     """The folder and its limit."""
-    return store_folder(_accepted["folder"].strip('"')), _accepted["max_size"]  # Windows copies a path with quotes
+    from shape_cache.compiler.versions import cache_folder  # only under a torch that can run the engine
+
+    chosen = _accepted["folder"].strip('"')  # Windows copies a path with quotes
+    return store_folder(chosen or cache_folder("shape-cache")), _accepted["max_size"]
 
 
 def _accept() -> None:

@@ -6,9 +6,9 @@ import html
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from shape_cache.amounts import count_words, size_words
+from shape_cache.util.amounts import count_words, size_words
 
-_HEADS = ("Block", "Covers", "Hits", "Size")
+_HEADS = ("Block", "Covers", "Calls served", "Size")
 
 
 def notice(text: str) -> str:
@@ -20,7 +20,7 @@ def runs_html(runs: Sequence[dict[str, Any]], background: Sequence[dict[str, Any
     for run in runs:
         facts = [
             *filter(None, [run["label"], *run["sizes"], "frozen" * run["frozen"]]),
-            f"{count_words(run['compiled_calls'], 'call')} compiled, {run['eager_calls']} eager",
+            f"{count_words(run['compiled_calls'], 'call')} compiled, {run['eager_calls']} uncompiled",
             f"waited {run['wait_seconds']:.1f} s",
         ]
         parts += [f"<p>{_element('strong', 'Last run: ' + run['summary'])}</p>", notice(" · ".join(facts))]
@@ -36,12 +36,12 @@ def models_html(models: Sequence[dict[str, Any]], folder: object) -> str:
     for model in (model for model in models if model["bytes"] or model["problems"]):
         buckets = [bucket for policy in model["policies"] for bucket in policy["buckets"]]
         name = ", ".join(model["labels"][-3:]) or model["architecture"] or model["model_hash"]
-        count = count_words(len(buckets) + model["unlisted_buckets"], "bucket")
+        count = count_words(len(buckets) + model["unlisted_buckets"], "build")
         title = _element("summary", f"{name}: {count}, {size_words(model['bytes'])}")
         rows = "".join(f"<tr>{_elements('td', _cells(bucket))}</tr>" for bucket in buckets)
         table = f"<table><tr>{_elements('th', _HEADS)}</tr>{rows}</table>"
         parts.append(f"<details>{title}{table}{_elements('p', model['problems'])}</details>")
-    return notice(f"Stored in {folder}:" if parts else f"No bucket is stored in {folder} yet.") + "".join(parts)
+    return notice(f"Stored in {folder}:" if parts else f"No build is stored in {folder} yet.") + "".join(parts)
 
 
 def _cells(bucket: dict[str, Any]) -> tuple[Any, ...]:

@@ -6,6 +6,8 @@ import pytest
 import torch
 from support.packing import registry_archive
 
+pytest_plugins = ["support.comfy_fixtures"]
+
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # two workers share the cores, and must not spin on them
 
 
@@ -48,7 +50,7 @@ def store(tmp_path):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that share builds go to one worker. Slow ones go first, so that both workers end together."""
-    items.sort(key=lambda item: item.path.parent.name not in ("comfyui", "pipelines"))
+    items.sort(key=lambda item: item.path.parent.name not in ("nodes", "web", "diffusers"))
     for item in items:
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(

@@ -91,6 +91,7 @@ def test_the_engine_imports_no_host_and_the_pack_only_imports_itself_relatively(
         "filelock",
         "fsspec",
         "numpy",
+        "packaging",
         "platformdirs",
         "safetensors",
         "torch",

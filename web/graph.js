@@ -7,7 +7,7 @@ export const PARTS = {
   ShapeCacheCompileVAE: "vae",
   ShapeCacheCompileControlNet: "control_net",
 };
-const MODEL_FILE = /\.(safetensors|sft|gguf|ckpt|pt|pth|bin)$/i; // nodes/origin.py has the same list
+const MODEL_FILE = /\.(safetensors|sft|gguf|ckpt|pt|pth|bin)$/i; // nodes/wrappers/origin.py has the same list
 const BYPASS = 4; // a node's mode
 const LONGEST_CHAIN = 1000; // a workflow in the making may have a loop
 

@@ -80,7 +80,7 @@ function showAll() {
 }
 
 function statusAt(place, last) {
-  if (isOff(place)) return { state: "cold", title: "Off", line: "The node is bypassed or muted. Its buckets are kept." };
+  if (isOff(place)) return { state: "cold", title: "Off", line: "The node is bypassed or muted. Its builds are kept." };
   if (!hasSource(place)) return { state: "cold", title: "Not connected", line: "Connect its input to a loader." };
   if (feed.error) return { state: "unknown", title: "Unknown", line: feed.error };
   if (!feed.data) return { state: "unknown", title: "Asking the server", line: "" };

@@ -1,8 +1,8 @@
-// Why a run's calls missed: the cause in the job's terms, what to do, and the tree of the graphs that were warm.
+// Why a run's calls missed: the cause in the job's terms, what to do, and the tree of the graphs that were built.
 import { el } from "./dom.js";
 import { capital, count, sentence } from "./words.js";
 
-const OUTCOMES = { eager: "ran eagerly", built: "was built again", stopped: "stopped the job" };
+const OUTCOMES = { eager: "ran uncompiled", built: "was built again", stopped: "stopped the job" };
 
 export function missesOf(run, runKey, folds) {
   const groups = new Map(); // one cause mostly strikes every kind of block
@@ -30,18 +30,18 @@ function regionOf(miss, key, folds) {
     { class: "sc-region" },
     summary,
     miss.detail !== miss.cause && el("p", {}, sentence(miss.detail)),
-    miss.tree && el("ul", { class: "sc-tree", "aria-label": "Where the graphs diverge" }, branch(miss.tree, true)),
+    miss.tree && el("ul", { class: "sc-tree", "aria-label": "Where the builds differ" }, branch(miss.tree, true)),
   );
 }
 
 function branch({ operations, first, leaves, branches }, isRoot = false) {
   const length = count(operations, "operation");
-  const shared = branches.length ? `The graphs agree for ${length}, then part:` : `One graph of ${length}:`;
+  const shared = branches.length ? `The builds agree for ${length}, then part:` : `The builds have the same ${length}:`;
   const label = isRoot ? shared : [el("code", {}, first), operations > 1 && ` and ${operations - 1} more`];
   return el("li", {}, el("p", {}, label), el("ul", {}, leaves.map(leaf), branches.map((child) => branch(child))));
 }
 
 function leaf({ bucket_id, covers, why }) {
   if (!bucket_id) return el("li", { class: "sc-this" }, el("p", {}, covers ? `This job: ${covers}` : "This job"));
-  return el("li", {}, el("p", {}, `Bucket: ${covers}`), why && el("p", { class: "sc-muted" }, capital(why)));
+  return el("li", {}, el("p", {}, `Built for ${covers}`), why && el("p", { class: "sc-muted" }, capital(why)));
 }

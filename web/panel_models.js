@@ -1,6 +1,6 @@
 // The panel's section on models and their buckets.
 import { el, iconButton } from "./dom.js";
-import { bytes, capital, count, duration, policyWords } from "./words.js";
+import { STATE_WORDS, bytes, capital, count, duration, policyWords } from "./words.js";
 
 const OPEN_MODELS = 3;
 const PART_WORDS = { vae: "VAE", control_net: "ControlNet" };
@@ -24,18 +24,18 @@ function modelCard(model, open, folds, remove) {
   const total = buckets.length + model.unlisted_buckets;
   const warm = policies.some((entry) => entry.warm);
   const state = model.frozen ? "frozen" : warm ? "warm" : model.unlisted_buckets ? "stored" : "cold";
-  const unlisted = `${count(model.unlisted_buckets, "older bucket")} not shown. See: shape-cache show ${model_hash}`;
+  const unlisted = `${count(model.unlisted_buckets, "older build")} not shown. See: shape-cache show ${model_hash}`;
   const question = {
     title: "Remove this model's builds?",
-    message: `This deletes ${count(total, "bucket")} (${bytes(model.bytes)}) for these files:`,
+    message: `This deletes ${count(total, "build")} (${bytes(model.bytes)}) for these files:`,
     itemList: labels.length ? labels : [name],
     hint: "The model files stay. The next job builds again.",
   };
-  const facts = [model.architecture, PART_WORDS[model.part], count(total, "bucket"), bytes(model.bytes)];
+  const facts = [model.architecture, PART_WORDS[model.part], count(total, "build"), bytes(model.bytes)];
   return folds.details(
     `model ${model_hash}`,
     { open, class: "sc-card sc-model", "data-state": state, "data-model": model_hash },
-    [el("strong", {}, name), el("span", { class: "sc-chip" }, el("span", { class: "sc-dot" }), capital(state))],
+    [el("strong", {}, name), el("span", { class: "sc-chip" }, el("span", { class: "sc-dot" }), STATE_WORDS[state])],
     el(
       "div",
       { class: "sc-row" },
@@ -45,7 +45,7 @@ function modelCard(model, open, folds, remove) {
         el("p", {}, facts.filter(Boolean).join(" · ")),
         el("p", {}, "Hash ", el("code", {}, model_hash)),
       ),
-      iconButton("trash", `Remove the builds of ${name}`, () => remove(question, "remove_model", { model_hash })),
+      iconButton("trash", `Remove all builds of ${name}`, () => remove(question, "remove_model", { model_hash })),
     ),
     labels.length > 1 && el("p", { class: "sc-muted" }, `Also seen as ${labels.slice(0, -1).join(", ")}`),
     model.problems.map((problem) => el("p", { class: "sc-problem" }, problem)),
@@ -54,15 +54,15 @@ function modelCard(model, open, folds, remove) {
       el("h4", {}, `Built with ${policyWords(entry.policy)}`),
       entry.buckets.length
         ? entry.buckets.map((bucket) => bucketRow(bucket, model_hash, remove))
-        : el("p", { class: "sc-muted" }, "No bucket yet. One appears when a job has built it."),
+        : el("p", { class: "sc-muted" }, "Nothing is built yet. A job with these settings starts a build."),
     ]),
     model.unlisted_buckets > 0 && el("p", { class: "sc-muted" }, unlisted),
   );
 }
 
 function speeds(measured) {
-  const heading = el("h4", {}, "Speed against eager");
-  const how = "Not measured. It shows once one size has run both eagerly and compiled since ComfyUI started.";
+  const heading = el("h4", {}, "Speed against uncompiled");
+  const how = "Not measured. It shows once one size has run both uncompiled and compiled since ComfyUI started.";
   if (!measured.length) return [heading, el("p", { class: "sc-muted" }, how)];
   const side = (name, { seconds, calls }) => `${duration(seconds)} ${name} (median of ${calls})`;
   const row = ({ size, workload, speed, compiled, eager }) =>
@@ -70,20 +70,20 @@ function speeds(measured) {
       "div",
       { class: "sc-item sc-speed" },
       el("p", {}, el("strong", {}, `${speed.toFixed(2)}x`), ` at ${size}${workload.guidance ? " with guidance" : ""}`),
-      el("p", { class: "sc-muted" }, `A model call took ${side("compiled", compiled)} and ${side("eager", eager)}.`),
+      el("p", { class: "sc-muted" }, `A model call took ${side("compiled", compiled)} and ${side("uncompiled", eager)}.`),
     );
   return [heading, measured.map(row)];
 }
 
 function bucketRow(bucket, model_hash, remove) {
   const question = {
-    title: "Remove this bucket?",
+    title: "Remove this build?",
     message: `${bucket.region}: ${bucket.covers}`,
-    hint: "The next job that needs it builds it again, or runs those blocks eagerly if the model is frozen.",
+    hint: "The next job that needs it builds it again, or runs those blocks uncompiled if the model is frozen.",
   };
   const size = bucket.bytes === null ? "not on disk" : bytes(bucket.bytes);
   const marks = ["favourite", "pinned"].filter((mark) => bucket[mark]);
-  const facts = [...marks, count(bucket.hits, "hit"), `built in ${duration(bucket.build_seconds)}`, size];
+  const facts = [...marks, `served ${count(bucket.hits, "block call")}`, `built in ${duration(bucket.build_seconds)}`, size];
   const body = { model_hash, bucket_id: bucket.id };
   return el(
     "div",
@@ -93,9 +93,9 @@ function bucketRow(bucket, model_hash, remove) {
       {},
       el("p", {}, capital(bucket.covers)),
       el("p", { class: "sc-muted" }, bucket.region),
-      el("p", { class: "sc-muted", title: "A hit is one call of one block." }, facts.join(" · ")),
+      el("p", { class: "sc-muted" }, facts.join(" · ")),
       bucket.unusable && el("p", { class: "sc-problem" }, bucket.unusable),
     ),
-    iconButton("trash", `Remove the bucket for ${bucket.covers}`, () => remove(question, "remove_bucket", body)),
+    iconButton("trash", `Remove the build for ${bucket.covers}`, () => remove(question, "remove_bucket", body)),
   );
 }

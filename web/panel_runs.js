@@ -3,7 +3,7 @@ import { el } from "./dom.js";
 import { missesOf } from "./panel_misses.js";
 import { count, duration } from "./words.js";
 
-const TIMES = { compiled: "compiled", mixed: "partly compiled", eager: "eager", wait: "waiting" };
+const TIMES = { compiled: "compiled", mixed: "partly compiled", eager: "uncompiled", wait: "waiting" };
 const BARS = 30;
 const LISTED = 4;
 const FIRST_STEP = "No job has run through a Compile node since ComfyUI started. Add “Compile (Shape Cache)” " +
@@ -70,7 +70,7 @@ function runRow(run, isLatest, folds) {
   const ranWell = run.state === "finished" && run.compiled_calls;
   const state = run.eager_calls ? "eager" : ranWell ? "warm" : "cold";
   const when = new Date(run.started_at * 1000).toLocaleTimeString([], { hour: "2-digit", minute: "2-digit" });
-  const calls = `${count(run.compiled_calls, "block call")} compiled, ${run.eager_calls.toLocaleString("en")} eager`;
+  const calls = `${count(run.compiled_calls, "block call")} compiled, ${run.eager_calls.toLocaleString("en")} uncompiled`;
   const remarks = run.reasons.filter((reason) => !run.misses.some((miss) => reason.includes(miss.detail)));
   return folds.details(
     keyOf(run),

@@ -1,5 +1,5 @@
 // Decides what a Compile node says. It touches neither the page nor the server.
-import { DEFAULT_POLICY, capital, count, elapsed } from "./words.js";
+import { DEFAULT_POLICY, STATE_WORDS, capital, count, elapsed } from "./words.js";
 
 const WAITS = {
   building: "Building",
@@ -32,12 +32,12 @@ export function nodeStatus(node, last, { models, background }) {
   const build = background.find((item) => item.model_hash === model?.model_hash && samePolicy(item.policy, settings));
   if (build) return buildStatus(build);
   const warm = entry?.warm ?? false;
-  // As `is_frozen` in shape_cache/warmup.py.
+  // As `is_frozen` in shape_cache/cache/freeze.py.
   const missing = settings.warmup_runs - (entry?.runs ?? Infinity);
   const frozen = settings.freeze_after_warmup && (settings.warmup_runs === 0 || (warm && missing <= 0));
   const state = frozen ? "frozen" : warm ? "warm" : "cold";
   const thawing = settings.freeze_after_warmup && warm && !frozen;
-  const word = state === "warm" && entry.unbuilt_regions ? "Partly warm" : capital(state);
+  const word = state === "warm" && entry.unbuilt_regions ? "Partly built" : STATE_WORDS[state];
   const title = word + (thawing ? `, freezes in ${count(missing, "job")}` : "");
 
   if (!(sameFile && model && samePolicy(run.settings, settings))) return { state, title, line: outlook(state, entry) };
@@ -46,7 +46,7 @@ export function nodeStatus(node, last, { models, background }) {
   const isBuiltSince = warm && run.queued_builds;
   if (isBuiltSince) return { state, title, line: outlook(state, entry) };
   if (run.eager_calls && wouldRecur) {
-    return { state: "eager", title: run.compiled_calls ? "Partly eager" : "Eager", line };
+    return { state: "eager", title: run.compiled_calls ? "Partly compiled" : "Not compiled", line };
   }
   // A bucket that the last job used may have been removed since.
   return { state, title, line: !warm && run.compiled_calls ? outlook(state, entry) : line };

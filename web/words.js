@@ -29,6 +29,8 @@ export function capital(text) {
   return text.charAt(0).toUpperCase() + text.slice(1);
 }
 
+export const STATE_WORDS = { cold: "Not built yet", warm: "Ready", frozen: "Frozen", stored: "Stored" };
+
 export const DEFAULT_POLICY = {
   dynamic: true,
   unbacked: true,

@@ -85,7 +85,7 @@ class WriteFlatScripts(_Node):
     """After a Compile node."""
 
     def run(self, model):
-        take_lane = _ours("dispatch").take_lane
+        take_lane = _ours("runtime.dispatch").take_lane
 
         def writing(run, lanes, block, forward, args, kwargs):
             for lane in lanes:
@@ -96,7 +96,7 @@ class WriteFlatScripts(_Node):
 
         def sample(executor, *args, **kwargs):
             _scripts.clear()
-            with mock.patch.object(_ours("dispatch"), "take_lane", writing):
+            with mock.patch.object(_ours("runtime.dispatch"), "take_lane", writing):
                 return executor(*args, **kwargs)
 
         return _wrapped(model, "sampler_sample", sample)

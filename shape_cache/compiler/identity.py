@@ -11,14 +11,15 @@ from typing import Any
 
 import torch
 
-from ..digest import digest, portable_code
+from ..util.digest import digest, portable_code
+from ..util.recent import Recent
 from .devices import portable
 
 PLAIN = (type(None), bool, int, float, str, bytes, slice, range, type(...), torch.dtype, torch.device, torch.layout)
 _PACK = __name__.removesuffix("shape_cache.compiler.identity")  # in ComfyUI, the path of the pack's folder and a dot
 _LEFT_WHOLE = ("einops", "torchvision")  # Dynamo does not look into their functions, so a version must fix them
 _REMEMBERED = 4096
-_names: dict[int, tuple[Any, str]] = {}
+_names: Recent[int, tuple[Any, str]] = Recent(_REMEMBERED)
 _full_names: dict[str, str] = {}
 
 
@@ -71,8 +72,6 @@ def _fixed(value: Any) -> str:
     """For what never changes, and is asked about in every block call. The entry keeps its address taken."""
     entry = _names.get(id(value))
     if entry is None:
-        if len(_names) >= _REMEMBERED:
-            _names.clear()
         entry = _names[id(value)] = value, _name(value)
     return entry[1]
 

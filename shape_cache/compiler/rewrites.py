@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -22,14 +21,6 @@ class KeepSizesSymbolic(TorchFunctionMode):
         if func is Tensor.unflatten:  # under a mode, torch 2.9 cannot trace the method
             func = torch.unflatten
         return (_linspace if func is torch.linspace else func)(*args, **(kwargs or {}))
-
-
-def gelu(usual: Any, input: Tensor, approximate: str = "none") -> Any:
-    """On a CPU tanh costs twice what exp does, and (1 + tanh(u)) / 2 is exactly sigmoid(2u)."""
-    if approximate != "tanh" or not input.is_cpu:
-        return usual(input, approximate=approximate)
-    x = input.to(torch.promote_types(input.dtype, torch.float32))
-    return (x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))).to(input.dtype)
 
 
 def rsqrt(input: Tensor) -> Any:

@@ -18,8 +18,8 @@ from pathlib import Path
 
 import filelock
 
-from .. import process
-from ..files import write_atomically
+from ..util import process
+from ..util.files import write_atomically
 
 _LOCK = "in-use"
 _KEPT_SECONDS = 24 * 3600  # for what has no lock

@@ -21,23 +21,23 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..coverage import Coverage, Shapes
-from ..errors import Miss, summary
+from ..buckets.coverage import Coverage, Shapes
+from ..buckets.trie import Step
+from ..errors import BuildFailed, Miss, summary
 from ..settings import Policy
-from ..trie import Step
-from . import graph as graphs
-from . import inductor
-from .assumptions import Assumptions
-from .binding import Binding
-from .checklist import Checklist
-from .custom_ops import packages_of
-from .effects import Overwrites, check_no_python_effects
+from .bindings.binding import Binding
+from .bindings.checklist import Checklist
+from .bindings.guards import Guards, result_form
+from .codegen import inductor
 from .frame import REJECTED, Frame, Runner
-from .guards import Guards, result_form
+from .graph import inspection
+from .graph.assumptions import Assumptions
+from .graph.custom_ops import packages_of
+from .graph.effects import Overwrites, check_no_python_effects
+from .graph.numbers import Numbers, numbers_tensor
 from .isolation import checkpoint, tracing_alone
-from .numbers import Numbers, numbers_tensor
 from .opaque import zeros
-from .program import LateFailure, Program
+from .programs.program import LateFailure, Program
 from .rewrites import KeepSizesSymbolic
 from .scratch import own_inductor_folder
 from .versions import mark_unbacked_batch, patched
@@ -99,16 +99,15 @@ class Trace:
         self._function = FunctionType(code, scope)
         self._lookup = torch._dynamo.run(self._function)
         self.made_for = made_for  # the id of the bucket at whose sizes it was traced
-        self.failure: str | None = None  # why its graph is not to be built again
 
     def record(self, frame: Frame, shapes: Shapes, unbacked: list[str], *, build: bool) -> Built | None:
-        """Traces the frame without running it. Raises Miss if that fails; a failed build sets `failure`."""
-        graphs.check_guardable(frame)
+        """Traces the frame without running it. Raises Miss, or BuildFailed, after which the guards still work."""
+        inspection.check_guardable(frame)
         with _tracing, own_inductor_folder() if build else contextlib.nullcontext():
             built, inputs = self._record(frame, shapes, unbacked, build)
             return built and self._tried(built, inputs, frame.device)
 
-    def _tried(self, built: Built, inputs: Sequence[Any], device: torch.device) -> Built | None:
+    def _tried(self, built: Built, inputs: Sequence[Any], device: torch.device) -> Built:
         """Runs the kernels once, with zeros from whatever they call. That is when Triton's are tuned."""
         checkpoint()
         program = built.program.with_numbers(numbers_tensor(self.numbers, device))
@@ -121,8 +120,7 @@ class Trace:
             cause = LateFailure.cause_of(error)
             if isinstance(cause, (torch.OutOfMemoryError, MemoryError)):
                 raise cause from None
-            self.failure, self.binding = f"its bucket failed when it ran ({summary(cause)})", None
-            return None
+            raise BuildFailed(f"its build failed when it ran ({summary(cause)})") from None
         with contextlib.suppress(Exception):  # storing it will meet that again, and report it
             program.blobs()
         return built
@@ -130,7 +128,7 @@ class Trace:
     def _record(
         self, frame: Frame, shapes: Shapes, unbacked: list[str], build: bool
     ) -> tuple[Built | None, Sequence[Any]]:
-        outcome: list[Built | None] = []
+        outcome: list[Built | BuildFailed | None] = []
         given: Sequence[Any] = ()
 
         def inspect(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
@@ -162,7 +160,9 @@ class Trace:
         guards, self._guards = self._guards, None
         self._checklist = guards.checklist(frame, self._function) if guards else None
         self.binding = self._binding(guards, frame, shapes, backend) if guards and self._is_bindable else None
-        return outcome.pop(), given
+        if isinstance(built := outcome.pop(), BuildFailed):
+            raise built
+        return built, given
 
     def run(self, frame: Frame, program: Runner) -> Any:
         """The block's result, or REJECTED, in which case nothing has run."""
@@ -182,7 +182,7 @@ class Trace:
                 failed = entry.guard_manager.check_verbose(frame.locals())
             for guard in failed.verbose_code_parts:
                 if found := re.search(r"""(?:L\[')?\bblock(?:'\])?((?:\.\w+|\['\w+'\])+)""", guard.partition("#")[0]):
-                    return graphs.readable("block" + re.sub(r"\['(\w+)'\]", r".\1", found[1]))
+                    return inspection.readable("block" + re.sub(r"\['(\w+)'\]", r".\1", found[1]))
         return None
 
     @property
@@ -221,14 +221,14 @@ class Trace:
         shapes: Shapes,
         unbacked: list[str],
         build: bool,
-    ) -> Built | None:
-        graphs.check_supported(graph, frame)
+    ) -> Built | BuildFailed | None:
+        inspection.check_supported(graph, frame)
         check_no_python_effects(frame, self._scratch)
         self.overwrites = Overwrites.of(graph, frame)
         numbers = Numbers.of(graph, frame.device) if self._is_block else Numbers()
         assumptions = Assumptions(graph, frame, numbers.without_settings(shapes))
-        self.digest, self.numbers = graphs.graph_digest(graph, frame, numbers.places), tuple(numbers.values)
-        self.steps = graphs.steps(graph)
+        self.digest, self.numbers = inspection.graph_digest(graph, frame, numbers.places), tuple(numbers.values)
+        self.steps = inspection.steps(graph)
         traced = assumptions.coverage(unbacked)
         self._guards, self._is_bindable = Guards(graph, traced.conditions), assumptions.complete
         if not build:
@@ -251,9 +251,8 @@ class Trace:
             checkpoint()
             log.debug("Building failed", exc_info=True)
             cause = _cause(error)
-            self.failure = str(cause) if isinstance(cause, Miss) else f"its build failed ({_with_its_line(cause)})"
             self._is_bindable = False
-            return None
+            return BuildFailed(str(cause) if isinstance(cause, Miss) else f"its build failed ({_with_its_line(cause)})")
 
 
 class _Backend:
@@ -322,7 +321,7 @@ def _with_its_line(error: Exception) -> str:
 
 def _trace_failure(error: Exception) -> str:
     stack = "".join(traceback.format_list(getattr(error, "real_stack", None) or []))
-    where = graphs.source_line(stack)
+    where = inspection.source_line(stack)
     cause = (
         "it branches on a value that the graph does not know"
         if "data-dependent" in str(error).lower()

@@ -22,9 +22,9 @@ GUARDS_BOUND_METHODS = torch.__version__ >= "2.13"
 def unbacked_obstacle(batch: int) -> str | None:
     """Why this batch cannot be an unbacked symbol, if it cannot."""
     if not _can_bound_unbacked():
-        return f"torch {torch.__version__} cannot share and bound an unbacked size"
+        return f"torch {torch.__version__} cannot make one build for every batch size"
     if not 1 <= batch <= MAX_UNBACKED_BATCH:
-        return f"an unbacked batch is from 1 to {MAX_UNBACKED_BATCH}"
+        return f"one build covers batches of 1 to {MAX_UNBACKED_BATCH}"
     return None
 
 
@@ -89,7 +89,7 @@ def keeping_roundings() -> Iterator[None]:
 
 
 def cache_folder(name: str) -> Path:
-    """The one that platformdirs gives, from torch's copy of its forerunner."""
+    """The platform's, for a WebUI, which has no platformdirs. Torch has a copy of its forerunner."""
     from torch._appdirs import user_cache_dir
 
     return Path(user_cache_dir(name, appauthor=False))

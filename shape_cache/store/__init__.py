@@ -1,8 +1,7 @@
-"""Where buckets are kept. A new kind of store implements `Store` in a module beside `local`."""
+"""Where buckets are kept: a folder, perhaps with a remote behind it. None of it imports torch."""
 
-from .bucket_file import FORMAT
-from .interface import Blobs, Listing, Store, UnreadableBucket
-from .local import LocalStore
+from .bucket_file import FORMAT, Blobs, UnreadableBucket
+from .local import Listing, Store
 from .opening import open_store, store_folder
 
-__all__ = ["FORMAT", "Blobs", "Listing", "LocalStore", "Store", "UnreadableBucket", "open_store", "store_folder"]
+__all__ = ["FORMAT", "Blobs", "Listing", "Store", "UnreadableBucket", "open_store", "store_folder"]

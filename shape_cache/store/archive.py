@@ -10,14 +10,14 @@ import zlib
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from ..amounts import size_words
-from ..bucket import Header, install_of
-from ..digest import digest, is_digest
+from ..buckets.header import Header, install_of
 from ..errors import ShapeCacheError
-from ..files import parsed_json, write_atomically, writing_atomically
-from . import bucket_file, layout
-from .interface import OtherFormat, UnreadableBucket
-from .local import LocalStore
+from ..util.amounts import size_words
+from ..util.digest import digest, is_digest
+from ..util.files import parsed_json, write_atomically, writing_atomically
+from . import bucket_file, paths
+from .bucket_file import OtherFormat, UnreadableBucket
+from .local import Store
 
 FORMAT = 1
 MANIFEST = "shape-cache-export.json"
@@ -28,12 +28,12 @@ class BadArchive(ShapeCacheError):
     """Nothing of it has been imported."""
 
 
-def write(path: Path, store: LocalStore, buckets: Iterable[bucket_file.Content]) -> list[Header]:
+def write(path: Path, store: Store, buckets: Iterable[bucket_file.Content]) -> list[Header]:
     """The buckets, with their pins and their models' notes and counts of runs. Raises OSError."""
     headers = []
     with writing_atomically(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         for header, _, data in buckets:
-            archive.writestr(f"{header.key['model']}/{header.id}{layout.SUFFIX}", data)
+            archive.writestr(f"{header.key['model']}/{header.id}{paths.SUFFIX}", data)
             headers.append(header)
         if not headers:
             raise BadArchive("There is no intact bucket to export.")
@@ -51,16 +51,16 @@ def companions(headers: Collection[Header]) -> set[str]:
         f"{header.key['model']}/{name}"
         for header in headers
         for name in (
-            *(layout.NOTES, layout.MODEL_PIN, layout.pin_name(header.id)),
-            layout.runs_name(digest(install_of(header.key))),
+            *(paths.NOTES, paths.MODEL_PIN, paths.pin_name(header.id)),
+            paths.runs_name(digest(install_of(header.key))),
         )
     }
 
 
 def _largest(name: str) -> int:
-    if name.endswith(layout.SUFFIX):
+    if name.endswith(paths.SUFFIX):
         return bucket_file.LARGEST_BYTES
-    return layout.LARGEST_NOTES if name.endswith(layout.NOTES) else layout.LARGEST_COUNT
+    return paths.LARGEST_NOTES if name.endswith(paths.NOTES) else paths.LARGEST_COUNT
 
 
 def _cleaned(name: str, data: bytes) -> bytes | None:
@@ -71,9 +71,9 @@ def _cleaned(name: str, data: bytes) -> bytes | None:
         content = parsed_json(data)
     except ValueError:
         return None
-    if name.endswith(layout.NOTES):
+    if name.endswith(paths.NOTES):
         return data if isinstance(content, dict) else None
-    count = layout.count_in(content)
+    count = paths.count_in(content)
     return None if count is None else json.dumps({"runs": count}).encode()
 
 
@@ -101,7 +101,7 @@ class Archive:
             return OtherFormat(f"The bucket {member.filename} {error}.")
         return content.header if isinstance(content, bucket_file.Content) else None
 
-    def unpack(self, member: zipfile.ZipInfo, store: LocalStore) -> bool:
+    def unpack(self, member: zipfile.ZipInfo, store: Store) -> bool:
         """Whether the store lacked it. What the store has stays as it is. Raises OSError."""
         model, _, name = member.filename.partition("/")
         content, path = self._content(member), store.own_folder(model) / name
@@ -116,7 +116,7 @@ class Archive:
     def _checked_members(self, limit: int | None) -> list[zipfile.ZipInfo]:
         members = [member for member in self._zip.infolist() if member.filename != MANIFEST]
         with self._refusing(f"is not an export: it has no readable {MANIFEST}"):
-            manifest = parsed_json(self._bytes(self._zip.getinfo(MANIFEST), layout.LARGEST_COUNT))
+            manifest = parsed_json(self._bytes(self._zip.getinfo(MANIFEST), paths.LARGEST_COUNT))
             version = manifest["format"]
         if version != FORMAT:
             raise self._refusal(f"has format {version!r:.20}, and this release reads format {FORMAT}")
@@ -124,7 +124,7 @@ class Archive:
             raise self._refusal(f"has more than {MOST_FILES} files")
         for member in members:
             model, _, name = member.filename.partition("/")
-            if not (is_digest(model) and layout.PORTABLE_FILE.fullmatch(name)):
+            if not (is_digest(model) and paths.PORTABLE_FILE.fullmatch(name)):
                 raise self._refusal(f"holds {member.filename!r:.80}, which is no path in a store")
             if stat.S_IFMT(member.external_attr >> 16) not in (0, stat.S_IFREG):
                 raise self._refusal(f"holds {member.filename}, which is no plain file")
@@ -142,7 +142,7 @@ class Archive:
             data = self._bytes(member, member.file_size)
         model, _, name = member.filename.partition("/")
         try:
-            return bucket_file.decode(data, model, Path(name).stem) if name.endswith(layout.SUFFIX) else data
+            return bucket_file.decode(data, model, Path(name).stem) if name.endswith(paths.SUFFIX) else data
         except OtherFormat:
             raise
         except UnreadableBucket as error:

@@ -12,12 +12,26 @@ import numpy
 import safetensors
 import safetensors.numpy
 
-from ..bucket import Header
-from .interface import Blobs, DamagedBucket, OtherFormat, UnreadableBucket
+from ..buckets.header import Header
 
 FORMAT = 1
 LARGEST_BYTES = 256 * 10**6  # of a bucket that comes from elsewhere
-_ABOUT = ("built_for", "favourite", "packages")
+_ABOUT = ("built_for", "favourite", "packages")  # the format has these apart from `header`, whose fields are fixed
+
+
+Blobs = dict[str, bytes]
+
+
+class UnreadableBucket(Exception):
+    """A stored bucket cannot be used; the message says why."""
+
+
+class DamagedBucket(UnreadableBucket):
+    """Its bytes are not the ones that were written."""
+
+
+class OtherFormat(UnreadableBucket):
+    """A later release wrote it. It is never changed or evicted."""
 
 
 class Content(NamedTuple):
@@ -28,7 +42,6 @@ class Content(NamedTuple):
 
 def encode(header: Header, blobs: Blobs) -> bytes:
     fields = header.to_json()
-    # Outside `header`, which the first readers of this format take for damaged if it has a field that is new to them.
     about = json.dumps({name: fields.pop(name) for name in _ABOUT})
     text = json.dumps(fields)
     metadata = {
@@ -67,7 +80,7 @@ def _header(metadata: dict[str, Any], model: str, id: str) -> Header:
         )
         place = header.key["model"], header.id
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
-        raise DamagedBucket("is damaged (its header is not a bucket's)") from error
+        raise DamagedBucket("is damaged (its header is not a build's)") from error
     if place != (model, id):
         raise UnreadableBucket(f"was renamed or moved from {header.id}.safetensors")
     return header

@@ -15,15 +15,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..amounts import parse_size
-from ..files import parsed_json, read_text
-from ..process import Variable, variable
+from ..util.amounts import parse_size
+from ..util.files import parsed_json, read_text
+from ..util.process import Variable, variable
 
 FILE = "shape-cache.conf"
 _SHORTEST_KEY = 32
 _FREE_TEXT = ("remote", "signing_key")
-# A value, and the comment after it. A mark in quotes starts none, as in JSON's strings.
-_COMMENTED = re.compile(r"""((?:^\s*'[^']*'|"[^"]*"|.)*?)(\s+[#;].*)?""")
+_SECTION = "Shape Cache"  # which the file itself does not name
+# configparser would end a value at a mark in quotes too, as in an address or in JSON.
+_QUOTED_OR_COMMENT = re.compile(r"""^'[^']*'|"[^"]*"|(?P<comment>(?:^|\s)[#;].*)""")
 
 
 @dataclass(frozen=True)
@@ -130,33 +131,49 @@ def _as_saved(path: Path) -> Path:
     return found[0] if found else path
 
 
-def _value_of(text: str, name: str, number: int) -> str:
-    value, comment = _COMMENTED.fullmatch(text).groups("")  # type: ignore[union-attr]
-    if name in _FREE_TEXT and re.match(r"\s+[#;]\S", comment) and not value.strip().endswith(('"', "'")):
-        mark = comment.strip()[0]
-        raise ValueError(
-            f"has a {mark} on line {number} that may start a comment or belong to {name}; put the value in quotes"
-        )
-    return value
-
-
 def _read_file(path: Path, *, required: bool) -> dict[str, str]:
-    """Raises ValueError."""
+    """Raises ValueError. configparser's own messages quote the line."""
     try:
         lines = [line.strip() for line in read_text(path).splitlines()]
     except OSError as error:
         if required or not isinstance(error, (FileNotFoundError, NotADirectoryError)):
             raise ValueError(f"cannot be read ({error.strerror})") from None
         return {}
-    written: dict[str, str] = {}
-    for number, line in enumerate(lines, 1):
-        if line and not line.startswith(("#", ";")):
-            name, mark, value = line.partition("=")
-            name = name.strip().lower().replace("-", "_").removeprefix("shape_cache_")
-            if not mark or name not in _SETTINGS:
-                hint = f"{(difflib.get_close_matches(name, _SETTINGS, 1) or ['max_size'])[0]} = ..."
-                raise ValueError(f"has no known setting on line {number}; a line is like `{hint}`")
-            if name in written:
-                raise ValueError(f"sets {name} a second time on line {number}")
-            written[name] = _value_of(value, name, number)
-    return written
+    names = [_name_of(line.partition("=")[0]) for line in lines]
+    parser = _Parser(delimiters="=", interpolation=None)
+    try:
+        parser.read_file([f"[{_SECTION}]", *lines])
+    except configparser.DuplicateOptionError as error:
+        known = error.option if error.option in _SETTINGS else "something"
+        raise ValueError(f"sets {known} a second time on line {(error.lineno or 0) - 1}") from None
+    except configparser.Error as error:
+        raise _unknown(names, (getattr(error, "lineno", None) or vars(error)["errors"][0][0]) - 1) from None
+    written = dict(parser[_SECTION])
+    for name in (*(_name_of(f"[{section}]") for section in parser.sections()[1:]), *written):
+        if name not in _SETTINGS:
+            raise _unknown(names, next(number for number, own in enumerate(names, 1) if own.startswith(name)))
+    return {name: _without_comment(text, name, names.index(name) + 1) for name, text in written.items()}
+
+
+class _Parser(configparser.ConfigParser):
+    def optionxform(self, optionstr: str) -> str:
+        return _name_of(optionstr)
+
+
+def _name_of(text: str) -> str:
+    return text.strip().lower().replace("-", "_").removeprefix("shape_cache_")
+
+
+def _unknown(names: list[str], line: int) -> ValueError:
+    nearest = difflib.get_close_matches(names[line - 1], _SETTINGS, 1) or ["max_size"]
+    return ValueError(f"has no known setting on line {line}; a line is like `{nearest[0]} = ...`")
+
+
+def _without_comment(text: str, name: str, line: int) -> str:
+    comment = next(filter(None, (found["comment"] for found in _QUOTED_OR_COMMENT.finditer(text))), "")
+    value, mark = text.removesuffix(comment).strip(), comment.strip()[:2].strip()
+    if name in _FREE_TEXT and len(mark) == 2 and not value.endswith(('"', "'")):
+        raise ValueError(
+            f"has a {mark[0]} on line {line} that may start a comment or belong to {name}; put the value in quotes"
+        )
+    return value

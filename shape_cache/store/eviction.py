@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from ..digest import is_digest
-from .layout import TEMPORARY_FILE, Entry, names_in
+from ..util.digest import is_digest
+from .paths import TEMPORARY_FILE, StoredFile, names_in
 
 _LONGEST_WRITE_SECONDS = 600
 
 
-def evict(entries: Iterable[Entry], limit: float, remove: Callable[[Entry], bool]) -> list[Entry]:
+def evict(entries: Iterable[StoredFile], limit: float, remove: Callable[[StoredFile], bool]) -> list[StoredFile]:
     """Offers unpinned buckets to `remove` until the rest fit. It answers whether the bucket has gone."""
     in_line = sorted(entries, key=lambda entry: (entry.used_at, entry.id))
     excess, gone = sum(entry.bytes for entry in in_line) - limit, []

@@ -13,8 +13,8 @@ import threading
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from ..bucket import Header, Key
-from ..files import parsed_json, read_json, write_atomically
+from ..buckets.header import Header, Key
+from ..util.files import parsed_json, read_json, write_atomically
 
 _WORTH_A_FILE = 32  # buckets
 _LARGEST_FILE = 16 * 10**6

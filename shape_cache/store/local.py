@@ -8,20 +8,21 @@ import json
 import logging
 import os
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..amounts import count_words, size_words
-from ..bucket import Header, Key, install_of
-from ..digest import is_digest
-from ..files import read_json, write_atomically
-from ..notes import Notes
-from . import bucket_file, eviction, layout
+from ..buckets.header import Header, Key, install_of
+from ..util.amounts import count_words, size_words
+from ..util.digest import is_digest
+from ..util.files import read_json, write_atomically
+from ..util.recent import Recent
+from . import bucket_file, eviction, paths
+from .bucket_file import Blobs, DamagedBucket, OtherFormat, UnreadableBucket
 from .config import Config
-from .interface import Blobs, DamagedBucket, Listing, OtherFormat, UnreadableBucket
 from .key_index import Groups, KeyIndex
-from .layout import Entry
+from .notes import Notes
+from .paths import StoredFile
 
 log = logging.getLogger("shape_cache")
 
@@ -41,21 +42,33 @@ class _Seen:
     content: Header | UnreadableBucket
 
 
-class LocalStore:
-    """It takes no lock. Every file is replaced whole, so any number of processes may share the folder."""
+@dataclass
+class Listing:
+    headers: list[Header] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # a sentence for each file that cannot be used
+    other_keys: list[Key] = field(default_factory=list)  # after a lookup, to explain a miss. Some name no region
+    outdated: dict[str, list[str]] = field(default_factory=dict)  # by region, what the engine has found to be changed
+
+
+class Store:
+    """It takes no lock. Every file is replaced whole, so any number of processes may share the folder.
+
+    Methods that write raise OSError, which the engine reports before it goes on.
+    """
 
     def __init__(self, folder: str | os.PathLike[str], config: Config | None = None) -> None:
         self.folder, self.config = Path(folder).expanduser().absolute(), config or Config()
-        self._seen: dict[Path, _Seen] = {}  # a file is parsed again only when it has changed
+        self._seen: Recent[Path, _Seen] = Recent(_REMEMBERED_HEADERS)  # a file is parsed again only if it changes
         self._indexes: dict[str, KeyIndex] = {}
 
     def models(self) -> tuple[str, ...]:
-        names = filter(is_digest, layout.names_in(self.folder))
-        return tuple(name for name in names if layout.own_names(self.folder / name))
+        names = filter(is_digest, paths.names_in(self.folder))
+        return tuple(name for name in names if paths.own_names(self.folder / name))
 
-    def entries(self, model: str | None = None) -> Sequence[Entry]:
-        models = [model] if model else filter(is_digest, layout.names_in(self.folder))
-        return [entry for name in models for entry in layout.entries_in(self.folder / name)]
+    def entries(self, model: str | None = None) -> Sequence[StoredFile]:
+        """The bucket files of one model or of all. None is opened."""
+        models = [model] if model else filter(is_digest, paths.names_in(self.folder))
+        return [entry for name in models for entry in paths.entries_in(self.folder / name)]
 
     def list(self, model: str, ids: Collection[str] | None = None) -> Listing:
         listing = Listing()
@@ -69,10 +82,11 @@ class LocalStore:
             if isinstance(content, Header):
                 listing.headers.append(content)
             else:
-                listing.problems.append(f"The stored bucket {id}{layout.SUFFIX} {content}.")
+                listing.problems.append(f"The stored build {id}{paths.SUFFIX} {content}.")
         return listing
 
     def lookup(self, install: Key) -> Listing:
+        """The buckets of one model, policy and environment. Its time hardly depends on how many others there are."""
         model = install["model"]
         ids = set(self._ids(model))
         others = [(key, members) for key, members in self._groups(model, ids) if install_of(key) != install]
@@ -94,10 +108,10 @@ class LocalStore:
         except OSError as error:
             gone = isinstance(error, FileNotFoundError)
             cause = "was evicted or removed" if gone else f"cannot be read ({error.strerror})"
-            raise UnreadableBucket(f"The stored bucket {path.name} {cause}.") from error
+            raise UnreadableBucket(f"The stored build {path.name} {cause}.") from error
         except UnreadableBucket as error:
             self._seen[path] = _Seen(stamp, type(error)(str(error)))
-            raise type(error)(f"The stored bucket {path.name} {error}.") from error
+            raise type(error)(f"The stored build {path.name} {error}.") from error
 
     def write(self, header: Header, blobs: Blobs) -> None:
         self.put(header, bucket_file.encode(header, blobs))
@@ -118,7 +132,7 @@ class LocalStore:
             return False
         return True
 
-    def tidy(self, new: Collection[Header]) -> Sequence[Entry]:
+    def tidy(self, new: Collection[Header]) -> Sequence[StoredFile]:
         """After a write: clears away what is broken, and evicts others than the new buckets. Gives those."""
         for path in eviction.leftovers(self.folder):
             with contextlib.suppress(OSError):
@@ -135,10 +149,12 @@ class LocalStore:
         return gone
 
     def touch(self, header: Header) -> None:
+        """Puts the bucket last in line for eviction."""
         with contextlib.suppress(OSError):
             os.utime(self.path(header.key["model"], header.id))
 
     def status(self) -> dict[str, Any]:
+        """For anyone to read: it holds no secret."""
         return {"max_bytes": self.config.max_size, "remote": None, "problems": [*self.config.problems]}
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -147,23 +163,23 @@ class LocalStore:
 
     def pin(self, model: str, id: str | None, *, pinned: bool) -> None:
         """Without an id, the whole model, with the buckets that it is yet to get."""
-        path = self.own_folder(model) / layout.pin_name(id)
+        path = self.own_folder(model) / paths.pin_name(id)
         if pinned:
             path.touch()
         else:
             self._unlink(path)
 
     def remove_bucket(self, model: str, id: str) -> bool:
-        found = self._unlink(self.own_folder(model) / f"{layout.checked(id)}{layout.SUFFIX}")
+        found = self._unlink(self.own_folder(model) / f"{paths.checked(id)}{paths.SUFFIX}")
         self.pin(model, id, pinned=False)
         if (notes := self.read_notes(model)).forget(id):
             with contextlib.suppress(OSError):
                 self.write_notes(model, notes)
         return found
 
-    def remove_unchanged(self, entry: Entry) -> bool:
+    def remove_unchanged(self, entry: StoredFile) -> bool:
         """Not if a job has used it, or a build has replaced it, since it was listed. Its pin stays."""
-        path = self.own_folder(entry.model) / f"{entry.id}{layout.SUFFIX}"
+        path = self.own_folder(entry.model) / f"{entry.id}{paths.SUFFIX}"
         with contextlib.suppress(FileNotFoundError):
             if path.stat().st_mtime != entry.used_at:
                 return False
@@ -173,23 +189,24 @@ class LocalStore:
     def remove_model(self, model: str) -> bool:
         """Files that someone else has put in the model's folder stay."""
         folder = self.own_folder(model)
-        found = [self._unlink(folder / name) for name in layout.own_names(folder)]
+        found = [self._unlink(folder / name) for name in paths.own_names(folder)]
         with contextlib.suppress(OSError):
             folder.rmdir()
         return any(found)
 
     def read_notes(self, model: str) -> Notes:
         try:
-            return Notes.from_json(read_json(self.folder / model / layout.NOTES, layout.LARGEST_NOTES))
+            return Notes.from_json(read_json(self.folder / model / paths.NOTES, paths.LARGEST_NOTES))
         except (OSError, ValueError):
             return Notes()
 
     def write_notes(self, model: str, notes: Notes) -> None:
-        write_atomically(self.folder / model / layout.NOTES, json.dumps(asdict(notes)).encode(), durable=False)
+        write_atomically(self.folder / model / paths.NOTES, json.dumps(asdict(notes)).encode(), durable=False)
 
     def read_runs(self, model: str, name: str) -> int | None:
+        """A count of finished runs, or None where it cannot be read."""
         try:
-            return layout.count_in(read_json(self._runs_path(model, name), layout.LARGEST_COUNT))
+            return paths.count_in(read_json(self._runs_path(model, name), paths.LARGEST_COUNT))
         except (OSError, ValueError):
             return None
 
@@ -198,26 +215,26 @@ class LocalStore:
         write_atomically(self._runs_path(model, name), json.dumps({"runs": count}).encode(), durable=False)
 
     def path(self, model: str, id: str) -> Path:
-        return self.folder / model / f"{id}{layout.SUFFIX}"
+        return self.folder / model / f"{id}{paths.SUFFIX}"
 
     def own_folder(self, model: str) -> Path:
         """For removing and importing: a link, or a Windows junction, would take that outside the store."""
-        folder = self.folder / layout.checked(model)
+        folder = self.folder / paths.checked(model)
         if folder.resolve() != self.folder.resolve() / model:
             raise PermissionError(errno.EPERM, "the model's folder is a link to another place")
         return folder
 
     def _runs_path(self, model: str, name: str) -> Path:
-        return self.folder / model / layout.runs_name(name)
+        return self.folder / model / paths.runs_name(name)
 
     def _ids(self, model: str) -> Sequence[str]:
-        return layout.ids_among(layout.names_in(self.folder / model))
+        return paths.ids_among(paths.names_in(self.folder / model))
 
     def _groups(self, model: str, ids: Collection[str]) -> Groups:
-        index = self._indexes.setdefault(model, KeyIndex(self.folder / model / layout.INDEX))
+        index = self._indexes.setdefault(model, KeyIndex(self.folder / model / paths.INDEX))
         return index.groups(ids, lambda unknown: self.list(model, unknown).headers)
 
-    def _evict(self, entry: Entry) -> bool:
+    def _evict(self, entry: StoredFile) -> bool:
         try:
             content = self._inspect(self.path(entry.model, entry.id)).content
             return not isinstance(content, OtherFormat) and self.remove_unchanged(entry)
@@ -241,14 +258,12 @@ class LocalStore:
                     seen = _Seen(stamp, bucket_file.read_header(file, path.parent.name, path.stem))
             except UnreadableBucket as error:
                 seen = _Seen(stamp, type(error)(str(error)))  # a copy, without the traceback's frames
-            if len(self._seen) >= _REMEMBERED_HEADERS and isinstance(seen.content, Header):
-                self._seen = {key: old for key, old in self._seen.copy().items() if not isinstance(old.content, Header)}
             self._seen[path] = seen
         return seen
 
     def _clear_damaged(self, folder: Path) -> None:
         """A damaged file stays, and is reported, until a build has had the chance to replace it."""
-        for path, seen in tuple(self._seen.items()):
+        for path, seen in self._seen.snapshot().items():
             if path.parent == folder and isinstance(seen.content, DamagedBucket):
                 with contextlib.suppress(OSError):
                     if _stamp(path) == seen.stamp:

@@ -6,9 +6,9 @@ import logging
 import os
 from pathlib import Path
 
-from ..process import variable
+from ..util.process import variable
 from .config import read_config
-from .local import LocalStore
+from .local import Store
 from .shared import SharedStore
 
 log = logging.getLogger("shape_cache")
@@ -18,18 +18,14 @@ def store_folder(host_default: str | os.PathLike[str] | None = None) -> Path:
     """`SHAPE_CACHE_DIR`, else the host's own folder, else the platform's cache folder."""
     if chosen := variable("SHAPE_CACHE_DIR") or host_default:
         return Path(chosen)
-    try:
-        from platformdirs import user_cache_dir
-    except ImportError:  # a clone in a WebUI, where nothing is installed for it
-        from ..compiler.versions import cache_folder
+    from platformdirs import user_cache_path  # not at the top: ComfyUI and the WebUIs lack it, and name their own
 
-        return cache_folder("shape-cache")
-    return Path(user_cache_dir("shape-cache", appauthor=False))
+    return user_cache_path("shape-cache", appauthor=False)
 
 
-def open_store(folder: str | os.PathLike[str], max_size: str = "") -> LocalStore:
+def open_store(folder: str | os.PathLike[str], max_size: str = "") -> Store:
     """A wrong setting is logged and reported with the runs. It stops no job."""
     config = read_config(Path(folder).expanduser(), max_size)
     for problem in config.problems:
         log.warning("Shape Cache: %s", problem)
-    return (SharedStore if config.remote else LocalStore)(folder, config)
+    return (SharedStore if config.remote else Store)(folder, config)

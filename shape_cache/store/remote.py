@@ -15,12 +15,12 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from typing import Any, TypeVar
 
-from ..amounts import size_words
-from ..bucket import Header, Key, install_of
-from ..digest import digest, is_digest
+from ..buckets.header import Header, Key, install_of
+from ..util.amounts import size_words
+from ..util.digest import digest, is_digest
 from . import bucket_file, signing
+from .bucket_file import UnreadableBucket
 from .config import RemoteConfig
-from .interface import UnreadableBucket
 
 _SUFFIX = ".signed"
 _ENVIRONMENT = f"environment{_SUFFIX}"

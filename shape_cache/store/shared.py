@@ -11,12 +11,12 @@ from concurrent import futures
 from dataclasses import dataclass
 from typing import Any
 
-from ..bucket import Header, Key, install_of
-from ..digest import digest
+from ..buckets.header import Header, Key, install_of
+from ..util.digest import digest
 from . import bucket_file
+from .bucket_file import Blobs, UnreadableBucket
 from .config import Config
-from .interface import Blobs, Listing, UnreadableBucket
-from .local import LocalStore
+from .local import Listing, Store
 from .remote import Remote, in_thread
 from .uploads import Uploads
 
@@ -29,7 +29,7 @@ class _Fetch:
     outcome: futures.Future[Listing]  # its problems and other keys; the buckets go into the store
 
 
-class SharedStore(LocalStore):
+class SharedStore(Store):
     def __init__(self, folder: str | os.PathLike[str], config: Config) -> None:
         super().__init__(folder, config)
         assert config.remote
@@ -119,7 +119,7 @@ class SharedStore(LocalStore):
             install, [id for id in wanted if (id, wanted[id]) not in self._refused]
         ):
             if isinstance(content, UnreadableBucket):
-                self._refused[id, wanted[id]] = f"The remote's bucket {id} was refused: it {content}."
+                self._refused[id, wanted[id]] = f"The remote's build {id} was refused: it {content}."
                 continue
             new.append(content.header)
             self._held[id] = content.header, content.blobs

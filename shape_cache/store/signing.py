@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hmac
 
-from .interface import UnreadableBucket
+from .bucket_file import UnreadableBucket
 
 _MARK = b"shape-cache hmac-sha256 "
 

@@ -64,7 +64,7 @@ class Uploads:
             try:
                 in_thread(change).result(UPLOAD_SECONDS)
             except Exception as error:
-                problem = f"A bucket was not uploaded. {self._remote.failure(error)}"
+                problem = f"A build was not uploaded. {self._remote.failure(error)}"
                 if problem != self.problem:
                     log.warning("Shape Cache: %s", problem)
                 self.problem = problem

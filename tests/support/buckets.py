@@ -6,17 +6,17 @@ import json
 import os
 import random
 
-from shape_cache.bucket import Header, install_of
+from shape_cache.buckets.coverage import Coverage, Shapes
+from shape_cache.buckets.header import Header, install_of
+from shape_cache.buckets.machine import interpreter
+from shape_cache.buckets.trie import Step
 from shape_cache.cli import main
-from shape_cache.coverage import Coverage, Shapes
-from shape_cache.digest import digest
-from shape_cache.machine import interpreter
-from shape_cache.store import LocalStore, bucket_file
-from shape_cache.trie import Step
+from shape_cache.store import Store, bucket_file
+from shape_cache.util.digest import digest
 
 from . import ROOT
 
-RELEASED_WAN = ROOT / "tests" / "engine" / "released" / "format-1-comfyui-wan"
+RELEASED_WAN = ROOT / "tests" / "engine" / "store" / "released" / "format-1-comfyui-wan"
 MODEL, OTHER_MODEL = "a" * 16, "b" * 16
 SIGNING_KEY = "the signing key of these tests, 0123456789"
 
@@ -33,7 +33,7 @@ def made_up(number, model=MODEL, size=10_000, steps=2, **ingredients):
 
 def stocked(folder, count, model=MODEL, **options):
     """The headers of new buckets, the one that was used longest ago first."""
-    store, headers = LocalStore(folder), []
+    store, headers = Store(folder), []
     for number in range(count):
         header, blobs = made_up(number, model, **options)
         store.put(header, bucket_file.encode(header, blobs))
@@ -43,7 +43,7 @@ def stocked(folder, count, model=MODEL, **options):
 
 
 def path_of(folder, header):
-    return LocalStore(folder).path(header.key["model"], header.id)
+    return Store(folder).path(header.key["model"], header.id)
 
 
 def looked_up(store, header):

@@ -21,10 +21,10 @@ def load(comfyui):
     for name, folder in ((_PACK, ROOT), (f"{_PACK}.nodes", ROOT / "nodes")):  # without registering the nodes
         sys.modules[name] = ModuleType(name)
         sys.modules[name].__path__ = [str(folder)]
-    host = pack("nodes.host").ComfyHost
-    tuning = host.tuning
-    host.tuning = lambda self, device: tuning(self, absent_gpu.GPU)
-    inductor = pack("shape_cache.compiler.inductor")
+    process = pack("nodes.host.process").ComfyProcess
+    tuning = process.tuning
+    process.tuning = lambda self, device: tuning(self, absent_gpu.GPU)
+    inductor = pack("shape_cache.compiler.codegen.inductor")
     inductor.build = absent_gpu.on_gpu(inductor.build)
 
 
@@ -46,9 +46,9 @@ class Repeated(nn.Module):
 
 def compiled(model, store, **settings):
     """The handle of a model that now runs as under the Compile node."""
-    part = pack("shape_cache.job").Part(model, pack("nodes.host").ComfyHost())
+    part = pack("shape_cache.runtime.routing").Part(model, pack("nodes.host").COMFYUI)
     settings = pack("shape_cache.settings").Settings.named({"background": False, **settings})
-    return pack("shape_cache.handle").Handle([part], pack("shape_cache.store").open_store(store), settings)
+    return pack("shape_cache.hosts.handle").Handle([part], pack("shape_cache.store").open_store(store), settings)
 
 
 def layers(dtype=torch.float32):

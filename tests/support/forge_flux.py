@@ -14,7 +14,7 @@ import torch  # noqa: E402
 from backend import operations  # noqa: E402
 from backend.nn.flux import IntegratedFluxTransformer2DModel  # noqa: E402
 
-from shape_cache import dispatch  # noqa: E402
+from shape_cache.runtime import dispatch  # noqa: E402
 from shape_cache.settings import Settings  # noqa: E402
 from shape_cache_webui.generations import Generations  # noqa: E402
 

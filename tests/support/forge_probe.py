@@ -31,7 +31,7 @@ def interrupting(apply_model, arguments):
 
 def counting_calls(unet):
     """With a profiler, since a norm that is hooked or wrapped is no longer computed in the graph."""
-    from shape_cache import dispatch
+    from shape_cache.runtime import dispatch
 
     norms = {name: getattr(ForgeOperations, name).forward for name in ("GroupNorm", "LayerNorm")}
     names = {function.__code__: name for name, function in {"the long way": dispatch.serve, **norms}.items()}

@@ -1,4 +1,4 @@
-"""The model of the stores in `engine/released`. Its names and code are in their keys, so never change it."""
+"""The model of the stores in `engine/store/released`. Its names and code are in their keys, so never change it."""
 
 from torch import nn
 

@@ -1,8 +1,11 @@
 """What one run did, in a server or in this process."""
 
+import re
 from dataclasses import dataclass
 
 from .versions import UNBACKED
+
+_JARGON = re.compile(r"(?<![-/])\bbuckets?\b|\beagerly\b|\beager's|\bbacked\b|\bunbacked (?!changed)")
 
 
 @dataclass
@@ -11,6 +14,11 @@ class Outcome:
     builds: int  # these three are counted at Inductor, Dynamo and the compiler
     traces: int
     compiler_runs: int
+
+    def __post_init__(self):
+        for run in self.runs:  # what users read, in whichever test it comes up
+            texts = [run["summary"], *run["reasons"], *(str(miss["advice"]) for miss in run["misses"])]
+            assert not [text for text in texts if _JARGON.search(text)]
 
     @property
     def run(self):
@@ -28,4 +36,6 @@ class Outcome:
     @property
     def reasons(self):
         """Without the one that an older torch adds to every build and restore."""
-        return " ".join(text for text in self.run["reasons"] if UNBACKED or "cannot share and bound" not in text)
+        return " ".join(
+            text for text in self.run["reasons"] if UNBACKED or "cannot make one build for every" not in text
+        )

@@ -94,7 +94,7 @@ class Compiled:
         return [*self.model.stack, *self.eager.stack]
 
     def regions(self):
-        return [region for cache in self.handle._labels for region in cache._regions.values()]
+        return [region for cache in self.handle._engine.caches.all() for region in cache._regions.values()]
 
     def __call__(self, batch=1, tokens=6, prompt=4, **extra):
         return self.call(*toy_inputs(batch, tokens, prompt), **extra)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import shape_cache
-from shape_cache.extent import extent
+from shape_cache.buckets.extent import extent
 
 from . import absent_gpu
 
@@ -37,7 +37,7 @@ def main(store, *sizes):
         launched.clear()
         model(torch.empty(*map(int, size.split("x")), WIDTH, dtype=torch.uint8))
         (run,) = handle.report()["runs"]
-        (cache,) = handle._labels
+        (cache,) = handle._engine.caches.all()
         assert run["compiled_calls"], run["reasons"]
         (bucket,) = cache.live_buckets()
         calls.append({**run, "index_types": list(launched), "covers": extent(bucket.header)["covers"]})

@@ -80,11 +80,11 @@ class FullCard(Node):
     def run(self, model, greedy=False):
         from comfy import model_management
 
-        builder = module_of_the_pack("builder")
+        schedule = module_of_the_pack("schedule")
 
         def loaded(_):
             free = 0 if greedy else model_management.extra_reserved_memory()
-            builder.free_bytes = lambda device: free
+            schedule.free_bytes = lambda device: free
             return contextlib.nullcontext()
 
         return (around_sampling(model, loaded),)
@@ -96,8 +96,8 @@ class RoomyCard(Node):
     def run(self, model, nonce=0):
         from comfy import model_management
 
-        builder = module_of_the_pack("builder")
-        builder.free_bytes = lambda device: 2**60
+        schedule = module_of_the_pack("schedule")
+        schedule.free_bytes = lambda device: 2**60
         assert model_management.extra_reserved_memory() < 2**30
         return (model,)
 

@@ -1,0 +1,1 @@
+"""ComfyUI's attention, which a graph leaves to live code."""

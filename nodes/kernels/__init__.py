@@ -1,0 +1,1 @@
+"""Changes to a traced graph that give ComfyUI's blocks fewer or faster kernels."""

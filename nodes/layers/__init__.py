@@ -1,0 +1,1 @@
+"""ComfyUI's layers, and the ways in which it keeps their weights."""

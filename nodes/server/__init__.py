@@ -1,0 +1,1 @@
+"""What lives in ComfyUI's server: the engine, its place in the queue, and the routes."""

@@ -1,0 +1,153 @@
+"""A call's frame without a weight or an activation in it, from which a frame to build on can be made anywhere."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import io
+import pickle
+import sys
+import weakref
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..blocks.interception import Interceptor
+from ..blocks.leaves import leaves
+from ..blocks.stand_ins import StandIn
+from ..compiler import Frame
+from ..compiler.bindings.outline import TensorOutline
+from ..compiler.identity import PLAIN, module_name
+
+_DATA = {*PLAIN, tuple, list, dict, set, frozenset, OrderedDict, defaultdict, torch.Size}
+
+
+class Absent:
+    """Stands for an object that a sketch does not carry. A trace that uses it fails, or fits no real call."""
+
+
+@dataclass
+class Sketch:
+    data: bytes
+    tensors: list[TensorOutline]
+    argument_bytes: int
+    obstacle: str | None  # why no other process can make the frame
+    # This process's own objects, which a worker does not get. They may hold a model, so nothing here holds them.
+    near: dict[int, Callable[[], Any]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, frame: Frame, options: Any) -> Sketch:
+        """`options` are the host's own argument in the frame. Raises where the frame cannot be written down."""
+        file = io.BytesIO()
+        writer = _Writer(file, frame, options)
+        writer.dump(frame)
+        size = sum(tensor.nbytes for tensor in frame.tensors.values())
+        return cls(file.getvalue(), writer.tensors, size, writer.obstacle, writer.near)
+
+    @property
+    def bytes(self) -> int:
+        return sum(torch.Size(tensor.shape).numel() * tensor.dtype.itemsize for tensor in self.tensors)
+
+    @property
+    def has_gaps(self) -> bool:
+        return any(reference() is None for reference in self.near.values())
+
+    def frame(self) -> Frame:
+        """With tensors of zeros."""
+        return self._read([tensor.zeros() for tensor in self.tensors])
+
+    def outline(self) -> Frame:
+        return self._read(self.tensors)
+
+    def _read(self, tensors: list[Any]) -> Frame:
+        near = self.near
+
+        class Reader(pickle.Unpickler):
+            def persistent_load(self, reference: Any) -> Any:
+                kind, key = reference
+                if kind == "tensor":
+                    return tensors[key]
+                found = near[key]() if key in near else None
+                return Absent() if found is None else found
+
+        frame: Frame = Reader(io.BytesIO(self.data)).load()
+        return frame
+
+
+class _Writer(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, frame: Frame, options: Any) -> None:
+        super().__init__(file)
+        self.tensors: list[TensorOutline] = []
+        self.near: dict[int, Callable[[], Any]] = {}
+        self.obstacle: str | None = None
+        self._places: dict[int, int] = {}
+        parts = list(frame.block.modules())
+        self._parts = set(map(id, parts))
+        # The host's options and its layers' attributes lead to patches, LoRAs and the whole model.
+        hosts = leaves([options, *(vars(part) for part in parts if isinstance(part, StandIn))]).values()
+        self._hosts = {id(leaf) for leaf in hosts if not _is_own(leaf)}
+
+    def persistent_id(self, value: Any) -> tuple[str, int] | None:
+        kind = type(value)
+        if kind in _DATA:
+            return None
+        if kind in (Tensor, nn.Parameter):
+            if id(value) not in self._places:
+                self._places[id(value)] = len(self.tensors)
+                self.tensors.append(TensorOutline(kind, tuple(value.shape), value.stride(), value.dtype, value.device))
+            return "tensor", self._places[id(value)]
+        if isinstance(value, (type, FunctionType)):
+            is_carried = _is_importable(value)
+        elif isinstance(value, enum.Enum):
+            is_carried = _is_importable(kind)
+        elif isinstance(value, nn.Module):
+            is_carried = id(value) in self._parts
+        else:
+            is_data = isinstance(value, (tuple, dict, BuiltinFunctionType, MethodType, functools.partial))
+            is_carried = is_data or (hasattr(value, "__dict__") and not isinstance(value, (Tensor, ModuleType)))
+            is_carried &= id(value) not in self._hosts
+        if is_carried:
+            if kind not in _BUILT_IN and not isinstance(value, type) and not _is_importable(kind):
+                self.obstacle = f"a worker cannot import its class {kind.__name__}"
+            return None
+        try:
+            self.near[id(value)] = weakref.ref(value)
+        except TypeError:
+            self.near[id(value)] = lambda: None
+        return "near", id(value)
+
+    def reducer_override(self, value: Any) -> Any:
+        # Not by its name, which on a twin leads to the attribute that holds this very method.
+        return (_bound, (value.__func__, value.__self__)) if type(value) is MethodType else NotImplemented
+
+
+_BUILT_IN = (FunctionType, BuiltinFunctionType, MethodType, Interceptor)
+
+
+def _bound(function: Any, owner: Any) -> Any:
+    return MethodType(function, owner) if callable(function) else function
+
+
+def _is_own(value: Any) -> bool:
+    return module_name(type(value).__module__).startswith(".")
+
+
+def _is_importable(value: Any) -> bool:
+    found: Any = sys.modules.get(value.__module__)
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is value and _only_defines(value.__module__)
+
+
+@functools.cache
+def _only_defines(name: str) -> bool:
+    """Not a script, nor another pack, nor a module that loads a model when it is imported."""
+    if name == "__main__" or module_name(name).startswith("/"):
+        return False
+    values = list(vars(sys.modules[name]).values())
+    return not any(issubclass(type(value), nn.Module) or hasattr(type(value), "components") for value in values)

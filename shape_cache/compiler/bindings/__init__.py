@@ -1,0 +1,1 @@
+"""How a call reaches a bucket with no trace."""

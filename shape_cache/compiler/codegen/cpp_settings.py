@@ -1,0 +1,42 @@
+"""What a build of C++ kernels needs, so that it works in any folder and serves any number of threads."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import shlex
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..isolation import wrapped
+from ..scratch import own_folder
+
+
+@contextlib.contextmanager
+def portable_cpp() -> Iterator[None]:
+    from torch._inductor import config, cpp_builder
+    from torch._inductor.codegen.cpp import CppKernel
+
+    def as_for_known_threads(decide: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Else the smallest loop would wake all threads."""
+        with config.patch({"cpp.dynamic_threads": False}):
+            return decide(*args, **kwargs)
+
+    # A machine with one thread pays for each parallel loop and gains nothing, so it splits only what torch's own do.
+    for_others = {"cpp.threads": 2, "cpp.min_chunk_size": 2**14} if torch.get_num_threads() == 1 else {}
+    with (
+        config.patch({"cpp.dynamic_threads": True, **for_others}),
+        wrapped(CppKernel, "decide_parallel_depth", as_for_known_threads),
+        wrapped(cpp_builder, "_run_compile_cmd", _with_quoted_folders, everywhere=True),  # a pool runs the compiler
+    ):
+        yield
+
+
+def _with_quoted_folders(run: Callable[..., None], command: str, *args: Any, **kwargs: Any) -> None:
+    """Inductor splits its command as a shell would, but does not quote the files that it has made itself."""
+    folders = "|".join(re.escape(folder.as_posix()) for folder in (own_folder(), Path(tempfile.gettempdir())))
+    run(re.sub(f"""(?<!['"])(?:{folders})""", lambda found: shlex.quote(found[0]), command), *args, **kwargs)

@@ -1,0 +1,1 @@
+"""A bucket's executable part, newly built or from a store."""

@@ -1,0 +1,1 @@
+"""The hosts that call the library themselves: plain PyTorch (`handle`) and diffusers."""

@@ -1,0 +1,1 @@
+"""What a run did, and why, as data and in a user's words."""

@@ -1,0 +1,121 @@
+"""The record of one run, as data and in words."""
+
+from __future__ import annotations
+
+import threading
+import time
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from ..settings import Settings
+from .misses import MissRecord
+
+KEPT_REASONS = 32
+_noting = threading.Lock()
+_ALL_BUT_GLUE = 0.9  # a UNet has up to a tenth of its stacks' weights between their blocks
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What a run is waiting for."""
+
+    phase: str  # "building", "restoring", "tracing", "verifying" or "storing"
+    region: str
+    number: int  # among the regions that this run has waited for
+    regions: int
+    since: float = field(default_factory=time.perf_counter)
+
+    def to_json(self) -> dict[str, Any]:
+        data = asdict(self)
+        return {"seconds": round(time.perf_counter() - data.pop("since"), 1), **data}
+
+
+@dataclass
+class RunRecord:
+    model_hash: str
+    architecture: str
+    settings: Settings
+    prompt_id: str | None = None
+    node_id: str | None = None
+    workflow_id: str | None = None
+    label: str | None = None  # the name of the model's file
+    started_at: float = field(default_factory=time.time)
+    state: str = "running"  # then "finished" or "failed"
+    frozen: bool = False
+    built: int = 0
+    restored: int = 0
+    queued_builds: bool = False  # whether it has left builds to the background, none of which has failed
+    compiled_calls: int = 0
+    eager_calls: int = 0
+    timed_calls: int = 0  # that ran eagerly only in order to be timed
+    chosen_share: float = 1.0  # of the blocks' weights, those that are in a region at all
+    wait_seconds: float = 0.0
+    compiled_seconds: float = 0.0  # in model calls whose blocks all ran compiled, less their waits
+    mixed_seconds: float = 0.0
+    eager_seconds: float = 0.0
+    speed: float | None = None  # of its model calls, against eager
+    peak_vram_bytes: int | None = None
+    activity: Activity | None = None
+    sizes: list[str] = field(default_factory=list)
+    reasons: list[str] = field(default_factory=list)
+    misses: list[MissRecord] = field(default_factory=list)
+
+    def note(self, reason: str) -> None:
+        with _noting:
+            if reason not in self.reasons and len(self.reasons) < KEPT_REASONS:
+                self.reasons.append(reason)
+
+    def to_json(self, *, brief: bool = False) -> dict[str, Any]:
+        """Safe while the run goes on in another thread. `brief` leaves out the misses."""
+        data = vars(self).copy()
+        data.update({name: round(value, 3) for name, value in data.items() if type(value) is float})
+        misses, activity = data.pop("misses"), data["activity"]
+        data.update(
+            settings=asdict(self.settings),
+            activity=activity and activity.to_json(),
+            sizes=list(self.sizes),
+            reasons=list(self.reasons),
+            summary=self.summary(),
+            compiled_share=round(self.compiled_share, 3),
+        )
+        return data if brief else {**data, "misses": [vars(miss).copy() for miss in misses.copy()]}
+
+    @property
+    def compiled_share(self) -> float:
+        return self.chosen_share * self.compiled_calls / max(self.compiled_calls + self.eager_calls, 1)
+
+    def summary(self) -> str:
+        """A few words for someone who has never heard of a guard or a symbol."""
+        return self._outcome() + (f"; {self._gain()}" if self.speed and self.state != "failed" else "")
+
+    def _gain(self) -> str:
+        """No finer than a handful of timed calls can tell."""
+        return f"about {self.speed:.1f}x as fast as uncompiled".replace("about 1.0x as", "about as")
+
+    def _outcome(self) -> str:
+        causes = {miss.outcome: miss.cause for miss in reversed(self.misses.copy())}  # the first of each
+        if "stopped" in causes:
+            return f"stopped: {causes['stopped']}"
+        if self.state == "failed":
+            return "cancelled or failed"
+        if self.eager_calls or (self.compiled_calls and self.chosen_share < _ALL_BUT_GLUE):
+            share = min(max(self.compiled_share, 0.01), 0.99)
+            how = f"partly compiled ({share:.0%})" if self.compiled_calls else "not compiled"
+            cause = causes.get("eager") if self.eager_calls else "only parts of its blocks can be compiled"
+            return f"{how}: {cause}" if cause else how
+        if not self.compiled_calls:
+            return "starting" if self.state == "running" else "nothing was compiled"
+        if self.built:
+            return f"compiled, after {self.wait_seconds:.0f} s of building"
+        return "compiled, restored from disk" if self.restored else "compiled, with no build"
+
+    def line(self) -> str:
+        node = f"node {self.node_id}, " if self.node_id else ""
+        flags = (", frozen" if self.frozen else "") + (", failed" if self.state == "failed" else "")
+        counts = (
+            f"{self.compiled_calls} calls compiled, {self.eager_calls} uncompiled; "
+            f"{self.built} built, {self.restored} restored; waited {self.wait_seconds:.1f} s."
+        )
+        model = f"{self.architecture} ({node}{self.model_hash[:8]}{flags})"
+        gain = [f"It ran {self._gain()}."] if self.speed else []
+        return " ".join([f"Shape Cache: {model}: {counts}", *gain, *self.reasons])

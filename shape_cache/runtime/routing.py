@@ -1,0 +1,61 @@
+"""For the hosts that own their modules: routes a model's calls, and those of its blocks, to an engine."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..blocks.discovery import RegionPlan
+from ..blocks.host import Host
+from ..blocks.interception import Interceptor
+from ..reporting.meter import CallKind
+from .dispatch import dispatch
+from .engine import Engine, Target
+
+
+@dataclass(frozen=True)
+class Part:
+    """One model that is to be compiled."""
+
+    module: nn.Module
+    host: Host
+    kind: str = "model"  # or "vae" or "control_net"
+    label: str | None = None
+
+    def target(self, engine: Engine) -> Target:
+        model = engine.caches.of(self.module, lambda: self.module, engine.settings.policy, self.kind, self.host)
+        model.labels.update(filter(None, [self.label]))
+        return Target(model, self.label)
+
+
+def attach(engine: Engine, module: nn.Module, target: Target) -> list[Interceptor]:
+    """They are to be removed last to first."""
+    model = target.model
+
+    def call_model(half: str | None, _: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        device = tensors[0].device if tensors else torch.device("cpu")
+        setup = target.label, *((tensor.shape, tensor.dtype) for tensor in tensors)
+        kind = CallKind(device, model.host.options.workload(args, kwargs), setup, half)
+        return engine.model_call(target, forward, args, kwargs, kind)
+
+    def call_block(plan: RegionPlan, *call: Any) -> Any:
+        if job := engine.job:
+            return dispatch(engine.run_of(job, target), plan, *call)
+        with engine.joining(counts=False) as job:  # past the model's `forward`. One block must not end a warm-up
+            return dispatch(engine.run_of(job, target), plan, *call)
+
+    halves = [half for name, half in module.named_children() if name in ("encoder", "decoder") and model.part == "vae"]
+    return [
+        *(
+            Interceptor(module.get_submodule(path), functools.partial(call_block, plan))
+            for plan in model.plan.regions
+            for path in plan.paths
+        ),
+        Interceptor(module, functools.partial(call_model, None)),
+        *(Interceptor(half, functools.partial(call_model, type(half).__name__)) for half in halves),
+    ]

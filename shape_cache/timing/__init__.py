@@ -1,0 +1,1 @@
+"""Compiled against eager, as measured in real jobs."""

@@ -1,0 +1,260 @@
+"""Builds in a real worker process. They are counted by the modules that Inductor leaves in its folder."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import weakref
+
+import psutil
+import pytest
+import torch
+from support import ROOT
+from support.toys import STATIC, Block, Compiled, Numbered, Plain, TooLargeForAWorker, Toy, spoil, toy_inputs
+from support.versions import UNBACKED, batch_like_1
+
+from shape_cache.blocks.call import Call
+from shape_cache.blocks.host import Host
+from shape_cache.builds import builder, worker
+from shape_cache.builds.schedule import Schedule
+from shape_cache.builds.sketch import Sketch
+from shape_cache.util import process
+
+QUEUED = "Block ran uncompiled: it is being built in the background"
+
+
+class Gate(Schedule):
+    is_open = True
+
+    def has_room(self, device, needed):
+        return self.is_open
+
+
+@pytest.fixture(autouse=True)
+def gate(monkeypatch):
+    """Each test has a builder of its own, whose worker is gone before the next."""
+    gate = Gate()
+    monkeypatch.setattr(builder, "IDLE_SECONDS", 1.0)
+    monkeypatch.setattr("shape_cache.runtime.engine.script_builder", builder.Builder(gate))
+    yield gate
+    until(lambda: not workers())
+
+
+def environment():
+    return {**os.environ, "PYTHONPATH": os.pathsep.join((str(ROOT), str(ROOT / "tests")))}
+
+
+def workers():
+    found = []
+    for child in psutil.Process().children():
+        try:
+            found += [child] * child.cmdline()[-1].endswith("entry.py")
+        except (IndexError, psutil.Error):  # it has just ended
+            continue
+    return found
+
+
+def until(condition):
+    for _ in range(6000):
+        if result := condition():
+            return result
+        time.sleep(0.05)
+    raise AssertionError("it did not come about")
+
+
+def in_background(store, model=None, **settings):
+    return Compiled(store, model, background=True, **settings)
+
+
+def buckets(store):
+    return list(store.glob("*/*.safetensors"))
+
+
+def test_jobs_run_eagerly_until_one_worker_has_built_one_bucket_for_all_of_them(store, gate, caplog):
+    toy, gate.is_open = in_background(store), False
+    jobs = [toy(batch_like_1(batch), tokens) for batch, tokens in ((1, 6), (1, 6), (2, 9), (3, 5))]
+    assert all(job.eager and QUEUED in job.reasons and not (job.builds or job.traces) for job in jobs)
+    assert jobs[0].run["summary"] == "not compiled: it is being built in the background"
+    assert (toy.handle.wait(0.5), workers()) == (False, [])
+
+    gate.is_open = True
+    (child,) = until(workers)
+    until(lambda: child.nice() > psutil.Process().nice())
+    (entry,) = toy.handle.report()["background"]
+    assert (entry["region"], entry["where"], entry["pid"]) == ("Block", "worker", child.pid)
+    with toy.handle.run():
+        toy()
+        assert toy.handle.wait(300)
+        assert toy(tokens=11).eager  # this run began before the bucket was there
+    assert toy.handle.wait(300)
+    job = toy(batch_like_1(2), 13)
+    assert (job.compiled, job.run["restored"], job.builds, job.traces, job.compiler_runs) == (True, 1, 0, 0, 0)
+    assert (len(buckets(store)), caplog.text.count("has built Block in the background")) == (1, 1)
+
+
+def test_a_runs_buckets_are_adopted_together_and_it_counts_only_then(store, gate):
+    toy = in_background(store, freeze_after_warmup=True, **STATIC)
+    with toy.handle.run():
+        toy(tokens=6)
+        until(lambda: buckets(store))
+        gate.is_open = False
+        toy(tokens=7)
+    early = toy(tokens=6)
+    assert (early.eager, early.run["frozen"]) == (True, True)
+    assert "frozen, and it is still being built" in early.reasons
+    assert not Compiled(store, freeze_after_warmup=True, **STATIC)(tokens=6).run["frozen"]
+    gate.is_open = True
+    assert toy.handle.wait(300)
+    jobs = [toy(tokens=tokens) for tokens in (6, 7, 8)]
+    assert [(job.compiled, job.run["frozen"], job.builds) for job in jobs] == [(True, True, 0)] * 2 + [(False, True, 0)]
+    assert toy.handle.report()["background"] == []
+
+
+def test_a_worker_gives_way_when_the_memory_is_needed_and_starts_again(tmp_path, gate):
+    (tmp_path / "file").touch()
+    toy = in_background(tmp_path / "file" / "store")  # which cannot be written, either
+    first = toy()
+    (child,) = until(workers)
+    gate.is_open = False
+    until(lambda: not child.is_running())
+    gate.is_open = True
+    assert toy.handle.wait(300)
+    assert (toy().compiled, first.builds) == (True, 0)
+    assert "so a restart will lose it" in " ".join(toy.handle.report()["runs"][0]["reasons"])
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (signal.SIGKILL, "was killed, perhaps for lack of memory"),
+        (signal.SIGSEGV, "crashed (status -11"),
+        (signal.SIGSTOP, "gave no answer in 2 s, and was stopped"),
+        (None, "ran out of memory (MemoryError"),
+    ],
+)
+def test_a_lost_worker_is_reported_and_tried_once_more(store, monkeypatch, fault, cause):
+    if fault == signal.SIGSTOP:
+        monkeypatch.setattr(worker, "HANG_SECONDS", 2)
+    toy = in_background(store, Toy(Block if fault else TooLargeForAWorker), freeze_after_warmup=True)
+    for _ in range(2):
+        job = toy()
+        assert (job.eager, job.run["frozen"]) == (True, False)
+        if fault:
+            until(workers)[0].send_signal(fault)
+        assert toy.handle.wait(300)
+        assert f"was not built: the build worker {cause}" in toy.handle.report()["runs"][-1]["summary"]
+    job = toy()
+    assert (job.eager, job.builds, workers(), buckets(store)) == (True, 0, [], [])
+    assert "After 2 failures it is not tried again" in job.reasons
+
+
+def test_the_worker_dies_with_its_process(store):
+    script = f"from support.toys import *; toy = Compiled({str(store)!r}, background=True); toy(); input()"
+    with subprocess.Popen([sys.executable, "-c", script], env=environment(), stdin=subprocess.PIPE) as parent:
+        (child,) = until(lambda: [c for c in psutil.Process(parent.pid).children() if "entry.py" in str(c.cmdline())])
+        parent.kill()
+    until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+    assert buckets(store) == []
+
+
+def test_a_short_script_ends_only_when_its_bucket_is_stored_and_says_why(store):
+    script = f"from support.toys import *; assert Compiled({str(store)!r}, Toy(Plain), background=True)().eager"
+    ended = subprocess.run(
+        [sys.executable, "-c", script], env=environment(), capture_output=True, text=True, check=True
+    )
+    assert "Shape Cache is finishing its builds, so that the next run is compiled" in ended.stderr
+    job = in_background(store, Toy(Plain))()
+    assert (job.compiled, job.builds) == (True, 0)
+
+
+def test_the_compilers_of_a_worker_that_was_killed_end_too(tmp_path):
+    (entry := tmp_path / "worker.py").write_text(
+        "import os, subprocess; os.setpgid(0, 0); print(subprocess.Popen(['sleep', '600']).pid, flush=True)"
+    )
+    with process.start_worker(entry, None) as killed:
+        compiler = psutil.Process(int(killed.stdout.readline()))
+        killed.wait()
+        process.kill_worker(killed)
+    assert until(lambda: not compiler.is_running() or compiler.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_a_sketch_has_no_weight_and_keeps_no_model():
+    block, inputs = Block(512), (torch.randn(1, 300, 512), torch.randn(1, 4, 512))
+    block.note = lambda: block
+    block.parent = [Toy(width=512)]
+    sketch = Sketch.of(Call(Host(), block, block.forward, inputs, {}).frame(), None)
+    assert len(sketch.data) < 4000
+    assert sketch.bytes == sum(tensor.nbytes for tensor in (*block.parameters(), *inputs))
+    weight = weakref.ref(block.up.weight)
+    block = None
+    gc.collect()
+    assert weight() is None
+    assert not sketch.frame().block.up.weight.any()
+
+
+def test_a_class_that_no_worker_can_import_is_built_in_the_job(store):
+    class Local(Block):
+        pass
+
+    job = in_background(store, Toy(Local))()
+    assert (job.compiled, job.builds, workers()) == (True, 1, [])
+    assert "Local was built in the job: a worker cannot import its class Local." in job.reasons
+
+
+def test_code_that_only_this_process_has_is_not_served_by_a_workers_bucket(store, monkeypatch):
+    monkeypatch.setattr(Block, "mix", lambda self, x, context: self.down(torch.sin(self.up(x))))
+    toy = in_background(store, verify=False)
+    assert toy().eager
+    assert toy.handle.wait(300)
+    assert buckets(store) == []
+    job = in_background(store, verify=False)()  # as the script's next run
+    assert (job.compiled, job.builds) == (True, 1)
+    assert "built in the job: a worker's code or settings differ from this process's" in job.reasons
+
+
+def test_blocks_that_differ_in_state_but_not_in_graph_are_built_once(store, caplog):
+    model = Toy(Numbered)
+    model.stack[1].number = 2
+    toy = in_background(store, model, freeze_after_warmup=True)
+    assert toy().eager
+    assert toy.handle.wait(300)
+    job = toy()
+    assert (job.compiled, job.builds, caplog.text.count("has built Numbered in the background")) == (True, 0, 1)
+
+
+@pytest.mark.skipif(not UNBACKED, reason="this torch has no unbacked batch to fall back from")
+def test_a_bucket_that_fails_its_first_check_is_built_again_with_a_backed_batch_despite_freeze(store, monkeypatch):
+    toy = in_background(store, freeze_after_warmup=True)
+    toy()
+    assert toy.handle.wait(300)
+    with monkeypatch.context() as patch:
+        spoil(patch, lambda results: [result + 1 for result in results])
+        assert "its build was retired" in toy().reasons
+    assert not toy().run["frozen"]
+    assert toy.handle.wait(300)
+    job = toy()
+    assert (job.compiled, job.run["frozen"], "is built once for batch 1" in job.reasons) == (True, True, True)
+
+
+def test_a_job_that_may_not_run_eagerly_waits_for_its_build(store):
+    job = in_background(store, on_miss="error")()
+    assert (job.compiled, job.builds, workers()) == (True, 1, [])
+
+
+def test_the_worker_builds_under_the_calls_autocast_and_within_max_graphs(store, gate):
+    toy, gate.is_open = in_background(store, max_graphs=1, **STATIC), False
+
+    def job(tokens):
+        with torch.autocast("cpu", torch.bfloat16):
+            return toy.call(*toy_inputs(tokens=tokens), bound=2e-2)
+
+    threads = [threading.Thread(target=job, args=(tokens,)) for tokens in (5, 6)]
+    for thread in threads:
+        thread.start()
+        thread.join()
+    gate.is_open = True
+    assert toy.handle.wait(300)
+    assert (len(buckets(store)), job(5).compiled, job(6).eager) == (1, True, True)

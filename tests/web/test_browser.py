@@ -1,0 +1,336 @@
+"""The node's status and the panel, in ComfyUI's real front end. Screenshots go to each test's temporary folder."""
+
+import json
+import re
+import shutil
+import urllib.parse
+import warnings
+
+import pytest
+from playwright.sync_api import expect
+from support import ROOT
+from support.browser import FrontEnd, chromium, find_chromium
+from support.versions import UNBACKED
+from support.workflows import COMPILE, COMPILE_CONTROLNET, COMPILE_VAE, ONE_SIZE, compile_node, workflow
+
+pytestmark = [pytest.mark.comfyui, pytest.mark.browser, pytest.mark.xdist_group("packed")]
+both_renderers = pytest.mark.parametrize("look", [{}, {"vue": True, "theme": "light"}], ids=["classic", "vue"])
+LOADER, PROMPT, LATENT, SAMPLER, REPORT, NODE = "123456"
+PLACES = {LOADER: [430, 130], PROMPT: [430, 440], LATENT: [430, 690], SAMPLER: [1170, 340], REPORT: [1170, 700]}
+BATCHES = "any batch" if UNBACKED else "batch 1"
+COLD = "cold", "Not built yet", "The next job builds, unless a model of the same kind already has."
+ON_DISK = "warm", "Ready", f"Built for 128x128, {BATCHES}, prompts of 8 tokens"
+RESTORED = "warm", "Ready", "Last job · compiled, restored from disk"
+NOT_WARM = "eager", "Not compiled", "Last job · not compiled: frozen, and 1216x832 has no build"
+MARKUP = "wan<img src=x onerror=alert(1)><b>bold"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if find_chromium() is None:
+        message = "NO CHROMIUM FOUND: the front end was NOT tested. Install it, or set CHROMIUM_PATH."
+        warnings.warn(message, stacklevel=1)
+        pytest.skip(message)
+    with chromium() as running:
+        yield running
+
+
+@pytest.fixture
+def visit(browser, packed, tmp_path):
+    opened = []
+    yield lambda **look: opened.append(FrontEnd(browser, packed, **look)) or opened[-1]
+    for front in opened:
+        front.page.screenshot(path=tmp_path / "end.png")
+        front.page.context.close()
+        assert front.errors_of_the_pack() == []
+
+
+def open_graph(front, *, compiled, name="lighthouse"):
+    """Wan at `ONE_SIZE`. The front end takes only numbers for ids."""
+    text, size = [PROMPT, 0], {"width": 128, "height": 128, "length": 1, "batch_size": 1}
+    sampler = {"model": [NODE if compiled else LOADER, 0], "positive": text, "negative": text, "steps": 4, "cfg": 1.0}
+    nodes = {
+        LOADER: ("UNETLoader", {"unet_name": "wan.safetensors"}),
+        PROMPT: ("RandomPrompt", {"tokens": 8, "width": 4096}),
+        LATENT: ("EmptyHunyuanLatentVideo", size),
+        SAMPLER: ("KSampler", {**sampler, "latent_image": [LATENT, 0], "seed": id(front) % 2**32}),
+        REPORT: ("ShapeCacheReport", {"source": [SAMPLER, 0]}),
+        **({NODE: (COMPILE, {"model": [LOADER, 0], "dynamic": False})} if compiled else {}),
+    }
+    prompt = {id: {"class_type": kind, "inputs": inputs} for id, (kind, inputs) in nodes.items()}
+    front.load(prompt, PLACES | ({NODE: [790, 130]} if compiled else {}), name)
+
+
+def resize(front, width, height):
+    front.type_number(LATENT, "width", width)
+    front.type_number(LATENT, "height", height)
+
+
+def expect_panel(front, state, sizes, summary):
+    expect(front.panel.locator(".sc-model .sc-chip")).to_have_text(state)
+    expect(front.panel.locator(".sc-bucket")).to_contain_text([f"{size}, {BATCHES}" for size in sizes])
+    expect(front.panel.locator(".sc-bucket")).to_have_count(len(sizes))
+    expect(front.panel.locator(".sc-summary").first).to_have_text(summary)
+
+
+@both_renderers
+def test_from_the_search_to_a_frozen_miss_and_through_a_save(emptied, visit, look, tmp_path):
+    front, built = visit(**look), re.compile(r"compiled, after \d+ s of building$")
+    open_graph(front, compiled=False)
+    front.open_panel()
+    expect(front.panel).to_contain_text("Nothing is built yet. A model appears here after its first job")
+    id = front.add_from_search("torch compile", (940, 120))
+    front.wire(LOADER, id)
+    front.wire(id, SAMPLER)
+    front.click_switch(id, "dynamic")
+    front.expect_status(*COLD)
+
+    height = 160 if look else 144  # no other test's, so that the compiler has work to do
+    sizes = [f"128x{height}", f"192x{height}"]
+    resize(front, 128, height)
+    building = front.page.locator("[data-state=building]", has=front.page.get_by_role("progressbar"))
+    front.run()
+    for box in (0, 1):  # on the node and in the panel
+        building.filter(has_text=re.compile(r"in the background, [1-9].* s.*WanAttentionBlock")).nth(box).wait_for()
+    front.page.screenshot(path=tmp_path / "background.png")
+    emptied.wait_for_builds()
+    front.expect_status("warm", "Ready", f"Built for {sizes[0]}, {BATCHES}, prompts of 8 tokens")
+    expect_panel(front, "Ready", sizes[:1], "not compiled: it is being built in the background")
+
+    resize(front, 192, height)
+    background = "node(id).widgets.find((item) => item.name === 'background').value = on"
+    front.js(background, id=id, on=False)
+    prompt_id = front.start()
+    building.filter(has_text=re.compile(r"Building, [1-9].* s.*WanAttentionBlock")).nth(1).wait_for()
+    front.page.screenshot(path=tmp_path / "building.png")
+    emptied.history(prompt_id)
+    front.js(background, id=id, on=True)
+    expect_panel(front, "Ready", sizes, built)
+    front.expect_status("warm", "Ready", built)
+    expect(front.panel.locator(".sc-miss").first).to_contain_text(f"{sizes[1]} had no build.")
+
+    builds = emptied.request("/probe/counts")["builds"]
+    front.click_switch(id, "freeze_after_warmup")
+    front.expect_status("frozen", "Frozen", built)
+    for width, restored in ((128, 1), (192, 0)):
+        resize(front, width, height)
+        (run,) = emptied.request(f"/shape_cache/runs/{front.run()}")["runs"]
+        assert (run["frozen"], run["compiled_calls"], run["restored"]) == (True, 12, restored)
+    front.expect_status("frozen", "Frozen", "Last job · compiled, with no build")
+    expect_panel(front, "Frozen", sizes, "compiled, with no build")
+
+    resize(front, 1216, 832)
+    front.run()
+    front.expect_status(*NOT_WARM)
+    expect_panel(front, "Frozen", sizes, "not compiled: frozen, and 1216x832 has no build")
+    expect(front.page.locator(".sc-report")).to_have_text(
+        "wan.safetensors · not compiled: frozen, and 1216x832 has no build"
+    )
+    assert emptied.request("/probe/counts")["builds"] == builds
+    bars = front.panel.locator(".sc-bars > button")
+    for index, kind in ((-4, "wait"), (-2, "compiled"), (-1, "eager")):
+        expect(bars.nth(bars.count() + index).locator(f"[data-time={kind}]")).to_be_visible()
+    front.page.screenshot(path=tmp_path / "frozen.png")
+    front.panel.locator(".sc-region summary").first.click()
+    expect(front.panel.locator(".sc-tree").first).to_contain_text(
+        re.compile("Built for 1..x1.*The token count of x is 3952; it was built for .*Built for 1..x1")
+    )
+    front.page.screenshot(path=tmp_path / "tree.png")
+
+    name = f"saved in {'vue' if look else 'classic'}"
+    front.command("Comfy.SaveWorkflow")
+    front.page.get_by_role("dialog").get_by_role("textbox").fill(name)
+    front.page.keyboard.press("Enter")
+    path = emptied.folder / "user" / "default" / "workflows" / f"{name}.json"
+    emptied.wait_for(path.exists)
+    _, queued = front.as_json()
+    front.reload()
+    front.expect_status(*NOT_WARM)
+    assert front.as_json()[1] == queued
+    (saved,) = (node for node in json.loads(path.read_text())["nodes"] if node["type"] == COMPILE)
+    assert saved["widgets_values"] == [False, True, False, True, 1, "eager", 8, False, "blocks", "default", True, True]
+    assert list(queued[id]["inputs"].values()) == [*saved["widgets_values"], [LOADER, 0]]
+    assert not re.search("no build|Last job|shape_cache_", path.read_text() + json.dumps(queued))
+
+
+@both_renderers
+def test_the_status_inside_a_subgraph_from_the_cache_and_after_a_reload(stocked, visit, look):
+    front = visit(**look)
+    open_graph(front, compiled=True)
+    front.expect_status(*ON_DISK)
+    front.js(
+        """for (const id of fixed) node(id).widgets.find((item) => item.name.startsWith("control")).value = "fixed";
+        app.graph.convertToSubgraph(new Set([node(inner)]));""",
+        fixed=[PROMPT, SAMPLER],
+        inner=NODE,
+    )
+    enter = "app.canvas.setGraph(app.rootGraph.nodes.find((node) => node.subgraph).subgraph)"
+    front.js(enter)
+    front.expect_status(*ON_DISK)  # the loader is outside
+    (run,) = stocked.request(f"/shape_cache/runs/{front.run()}")["runs"]
+    assert re.fullmatch(r"\d+:\d+", run["node_id"])
+    front.expect_status(*RESTORED)
+
+    assert stocked.refusal(f"/shape_cache/runs/{front.run()}")[0] == 404
+    cached = "warm", "Ready", "ComfyUI had the last job cached. Before · compiled, restored from disk"
+    front.expect_status(*cached)
+    front.reload()
+    front.js(enter)
+    front.expect_status(*cached)
+
+
+def test_the_status_follows_the_settings_the_loader_and_the_open_workflow(stocked, visit):
+    front = visit()
+    open_graph(front, compiled=True)
+    front.run()
+    front.expect_status(*RESTORED)
+    front.click_switch(NODE, "dynamic")
+    front.expect_status(*COLD)
+    front.click_switch(NODE, "dynamic")
+    front.expect_status(*RESTORED)
+
+    shown = "return node(id).widgets.filter((item) => node(id).isWidgetVisible(item)).length"
+    assert front.js(shown, id=NODE) == 4 + 1
+    front.status.get_by_label("Show or hide the advanced settings").click()
+    assert front.js(shown, id=NODE) == 12 + 1
+    front.page.wait_for_function("(id) => app.graph.getNodeById(id).widgets[4].y > 0", arg=NODE)
+    front.type_number(NODE, "warmup_runs", 5)
+    front.click_switch(NODE, "freeze_after_warmup")
+    front.expect_status("warm", "Ready, freezes in 3 jobs", RESTORED[2])
+
+    front.click_switch(LOADER, "unet_name")  # opens the list of files
+    front.page.get_by_role("menuitem", name="flux.safetensors").click()
+    front.expect_status(*COLD)
+    open_graph(front, compiled=True, name="another, with the same ids")
+    front.expect_status(*ON_DISK)
+
+
+def test_a_node_that_is_off_unconnected_or_fed_by_a_primitive(stocked, visit):
+    front = visit()
+    open_graph(front, compiled=True)
+    front.js(
+        """const switched = LiteGraph.createNode("PrimitiveBoolean");
+        app.graph.add(switched);
+        switched.widgets[0].value = true;
+        switched.connect(0, node(id), "freeze_after_warmup");""",
+        id=NODE,
+    )
+    front.expect_status("frozen", "Frozen", ON_DISK[2])
+    front.js("app.canvas.selectItems([node(id)])", id=NODE)
+    front.page.get_by_test_id("bypass-button").click()
+    front.expect_status("cold", "Off", "The node is bypassed or muted. Its builds are kept.")
+    front.page.get_by_test_id("bypass-button").click()
+    front.js("node(id).disconnectInput(0)", id=NODE)
+    front.expect_status("cold", "Not connected", "Connect its input to a loader.")
+
+
+def test_the_panel_and_the_report_are_fresh_after_a_change_of_tab(stocked, visit):
+    front = visit()
+    open_graph(front, compiled=True)
+    front.run()
+    front.open_panel()
+    expect(front.panel.locator(".sc-summary").first).to_have_text("compiled, restored from disk")
+    front.command("Comfy.NewBlankWorkflow")
+    expect(front.status).to_have_count(0)
+    front.page.locator(".workflows-tab-button").click()
+    assert stocked.submit(workflow("wan", compile_node(dynamic=False), **ONE_SIZE)).compiled
+    front.open_panel()
+    expect(front.panel.locator(".sc-summary").first).to_have_text("compiled, with no build")
+    front.page.locator(".workflow-tabs").get_by_text("lighthouse").click()
+    expect(front.page.locator(".sc-report")).to_have_text("wan.safetensors · compiled, restored from disk")
+
+
+def test_the_panel_shows_names_as_text_and_removes_after_a_confirmation(stocked, visit, tmp_path):
+    models, (bucket,) = stocked.models / "diffusion_models", stocked.store.glob("*/*.safetensors")
+    shutil.copy(models / "wan.safetensors", models / f"{MARKUP}.safetensors")
+    damaged = bucket.with_stem(f"{MARKUP} bucket")
+    damaged.write_bytes(b"")
+    bucket.rename(tmp_path / "bucket")
+    node = compile_node(dynamic=False, freeze_after_warmup=True, warmup_runs=0)
+    assert stocked.submit(workflow(MARKUP, node, **ONE_SIZE)).eager
+    (tmp_path / "bucket").rename(bucket)
+    assert stocked.submit(workflow(MARKUP, node, **ONE_SIZE)).compiled
+
+    front = visit()
+    open_graph(front, compiled=True)
+    front.status.get_by_label("Open or close the Shape Cache panel").click()
+    card, dialog = front.panel.locator(".sc-model"), front.page.get_by_role("dialog")
+    expect(card).to_contain_text(f"{MARKUP}.safetensors")
+    expect(card).to_contain_text(re.compile(rf"1 build · \d+ kB.*Hash {bucket.parent.name}"))
+    expect(card).to_contain_text(f"The stored build {MARKUP} bucket.safetensors is damaged")
+    expect(card.locator(".sc-bucket")).to_contain_text(re.compile(r"served 24 block calls · built in \d"))
+    expect(card.locator(".sc-speed")).to_contain_text(re.compile(r"\d\.\d\dx at 128x128.*uncompiled \(median of 4\)"))
+    front.panel.locator(".sc-bars > button").last.click()
+    expect(front.panel.locator(".sc-run").first.get_by_text(f"{MARKUP} bucket")).to_be_visible()
+    front.page.screenshot(path=tmp_path / "markup.png")
+
+    card.get_by_label("Remove the build for").click()
+    dialog.get_by_role("button", name="Cancel").click()
+    expect(dialog).to_have_count(0)
+    assert bucket.exists()
+    card.get_by_label("Remove the build for").click()
+    dialog.get_by_role("button", name="Delete").click()
+    expect(card.locator(".sc-bucket")).to_have_count(0)
+    assert not bucket.exists()
+    front.expect_status(*COLD)
+
+    card.get_by_label("Remove all builds").click()
+    expect(dialog).to_contain_text(f"{MARKUP}.safetensors")
+    expect(front.page.locator("img[src=x], .sc b")).to_have_count(0)
+    dialog.get_by_role("button", name="Delete").click()
+    expect(card).to_have_count(0)
+    assert list(bucket.parent.iterdir()) == [damaged]  # a file under another name is not the store's
+
+
+def test_a_problem_of_the_machine_and_a_lost_connection_say_what_to_do(emptied, visit):
+    emptied.store.write_text("in the place of the folder")
+    try:
+        front = visit(theme="light")
+        open_graph(front, compiled=True)
+        front.open_panel()
+        expect(front.panel.get_by_role("alert")).to_contain_text("This machine has a problem.")
+        expect(front.panel.get_by_text("To fix it, set SHAPE_CACHE_DIR to a folder that you can")).to_be_visible()
+    finally:
+        emptied.store.unlink()
+    assert front.errors_of_the_pack() == []
+
+    front.page.context.set_offline(True)
+    front.panel.get_by_label("Refresh").click()
+    lost = "ComfyUI does not answer. Check that it is running."
+    expect(front.panel.get_by_role("alert")).to_contain_text(lost)
+    front.expect_status("unknown", "Unknown", lost)
+    front.page.context.set_offline(False)
+    front.panel.get_by_label("Refresh").click()
+    expect(front.panel).to_contain_text("Ready to build for cpu")
+    expect(front.panel.get_by_role("alert")).to_have_count(0)
+    front.expect_status(*COLD)
+    front.errors = [error for error in front.errors if "ERR_INTERNET_DISCONNECTED" not in error]
+
+
+def test_the_templates_open_as_their_api_twins_and_each_node_has_help(packed, visit, tmp_path):
+    front = visit()
+    for name in ("image", "video", "frozen serving"):
+        front.command("Comfy.BrowseTemplates")
+        card = front.page.get_by_test_id(f"template-workflow-Shape Cache {name}")
+        expect(card.locator("img").first).not_to_have_js_property("naturalWidth", 0)
+        front.page.screenshot(path=tmp_path / "templates.png")
+        front.open_template(card)
+        twin = json.loads((ROOT / "docs" / "workflows" / f"{name.replace(' ', '-')}.json").read_text())
+        loader = "(file) => app.graph.getNodeById(1)?.widgets[0].value === file"
+        front.page.wait_for_function(loader, arg=twin["1"]["inputs"]["unet_name"])
+        expect(front.status).to_be_visible()
+        defaults = {"max_graphs": 8, "size_oblivious": False, "scope": "blocks", "mode": "default", "verify": True}
+        twin["2"]["inputs"] = (
+            {"warmup_runs": 1, "on_miss": "eager", "background": True} | defaults | twin["2"]["inputs"]
+        )
+        queued = {id: {key: node[key] for key in ("class_type", "inputs")} for id, node in front.as_json()[1].items()}
+        assert queued == twin
+
+    front.js("app.canvas.selectItems([node(2)])")
+    front.page.get_by_test_id("info-button").click()
+    expect(front.page.get_by_role("heading", name="What the node says")).to_be_visible()
+    front.errors = [error for error in front.errors if not error.endswith("/en.md")]  # it tries a translation first
+    for id in (COMPILE, COMPILE_VAE, COMPILE_CONTROLNET, "ShapeCacheReport", "ShapeCacheWarmUp"):
+        info = packed.request(f"/object_info/{id}")[id]
+        folder = urllib.parse.quote(info["python_module"].split(".")[1])  # as the front end takes it
+        assert packed.fetch(f"/extensions/{folder}/docs/{id}.md").decode().startswith(f"# {info['display_name']}\n")
