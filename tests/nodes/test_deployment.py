@@ -1,4 +1,4 @@
-"""Follows docs/deployment.md, with two real ComfyUI servers and a real S3 server."""
+"""Follows docs/reference/fleet.md, with two real ComfyUI servers and a real S3 server."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from support.buckets import answer, ids_in
 from support.workflows import COMPILE, submit_checked, workflow
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.s3, pytest.mark.xdist_group("remote")]
-PAGE = (ROOT / "docs" / "deployment.md").read_text()
+PAGE = (ROOT / "docs" / "reference" / "fleet.md").read_text()
 MAKE_KEY, SETTINGS, INPUTS, WARM, READ_ONLY, LOOK, EXPORT, IMPORT = re.findall(r"```\w+\n(.*?)```", PAGE, re.DOTALL)
 
 
@@ -41,7 +41,7 @@ def test_a_second_worker_with_an_empty_disk_serves_its_first_request_compiled(in
     environment = s3.environment("writer") | settings(builder.folder, SETTINGS)
     with builder.running(**environment):
         doctor, warm, push = WARM.splitlines()
-        shell(builder.folder, environment | {"COMFY_URL": builder.url}, doctor, warm)
+        shell(builder.folder, environment, doctor, f"{warm} --url {builder.url}")
         builder.wait_for(lambda: not builder.request("/shape_cache/status")["store"]["remote"]["uploads"])
         assert len(s3.files.find("shape-cache")) == 1 + len(ids_in(builder.folder / "buckets")) > 1
         shell(builder.folder, environment, push, EXPORT)
@@ -52,7 +52,7 @@ def test_a_second_worker_with_an_empty_disk_serves_its_first_request_compiled(in
         assert not (second.folder / "buckets").exists()
         job = submit_checked(second, workflow("wan", node, size=(320, 192), batch=2, cfg=4.0))
         assert (job.compiled, job.builds, job.compiler_runs, job.run["frozen"]) == (True, 0, 0, True), job.reasons
-        (run,) = json.loads(shell(second.folder, {"COMFY_URL": second.url}, LOOK))["runs"]
+        (run,) = json.loads(shell(second.folder, {}, LOOK.replace(":8188", f":{second.port}")))["runs"]
         assert (run["built"], run["eager_calls"], run["prompt_id"]) == (0, 0, job.id)
         routes = {name: second.request(f"/shape_cache/{name}") for name in ("status", "models", "doctor", "nodes")}
     assert routes["status"]["store"]["remote"] == {

@@ -238,7 +238,7 @@ def test_the_doctor_route(packed):
 
 
 def test_every_route_is_documented():
-    routes = re.findall(r'routes\.(\w+)\("(.+?)"\)', (ROOT / "nodes" / "routes.py").read_text())
-    documented = re.findall(r"^\| `(\w+) (/[^`?]+)", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE)
+    routes = re.findall(r'routes\.(\w+)\("(.+?)"\)', (ROOT / "nodes" / "server" / "routes.py").read_text())
+    documented = re.findall(r"^\| `(\w+) (/[^`?]+)", (ROOT / "docs" / "reference" / "api.md").read_text(), re.MULTILINE)
     assert sorted((method.upper(), path) for method, path in routes) == sorted(documented)
     assert len(routes) > 5
