@@ -38,7 +38,9 @@ def test_the_pages_for_users_are_in_plain_words():
 
 def test_the_code_that_the_reference_names_exists():
     text = "".join(map(text_of, ROOT.glob("docs/reference/*.md")))
-    files = [path.as_posix() for folder in ("shape_cache*", "nodes", "tests") for path in ROOT.glob(f"{folder}/**/*.py")]
+    files = [
+        path.as_posix() for folder in ("shape_cache*", "nodes", "tests") for path in ROOT.glob(f"{folder}/**/*.py")
+    ]
     named = set(re.findall(r"`(\w+/[\w/]+\.py)`", text))
     assert len(named) > 20
     assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []

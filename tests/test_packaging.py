@@ -1,6 +1,8 @@
 """The wheel, a git install, the demo, and the rules for what imports what."""
 
 import ast
+import importlib.metadata
+import importlib.util
 import os
 import re
 import shutil
@@ -8,10 +10,12 @@ import subprocess
 import sys
 
 import pytest
+from packaging.requirements import Requirement
 from support import ROOT, packing
 from support.versions import BACKED
 
 import shape_cache
+from shape_cache.cli import main
 
 
 def pip_install(source, target):
@@ -25,6 +29,7 @@ def run(target, *command):
     environment = {**os.environ, "PYTHONPATH": str(target), "TORCHINDUCTOR_VEC_ISA_OK": ""}
     done = subprocess.run(command, cwd=target.parent, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+    assert "CUDA" not in done.stderr
     return done.stdout
 
 
@@ -65,6 +70,27 @@ def test_the_demo_builds_once_freezes_and_restores(installs):
     assert [" ".join(row[:4]) for row in rows] == [*first, "0 2 6 0", f"0 {2 * BACKED} 6 0"]
     assert all(float(row[-1]) < 1e-4 for row in rows)
     assert "the model is frozen, and autocast changed" in output
+
+
+@pytest.mark.parametrize("extra", ["", "remote", "s3"])
+def test_pip_is_asked_for_nothing_that_leads_to_torch_or_to_the_demos_packages(installs, extra):
+    def needed(distribution, extra=""):
+        requirements = map(Requirement, distribution.requires or ())
+        return {item.name for item in requirements if not item.marker or item.marker.evaluate({"extra": extra})}
+
+    (wheel,) = importlib.metadata.distributions(path=[str(installs["wheel"])])
+    found, pending = set(), needed(wheel, extra)
+    while pending:
+        found |= pending
+        pending = {name for known in pending for name in needed(importlib.metadata.distribution(known))} - found
+    assert ("safetensors" in found, [name for name in found if re.search("torch|triton|diffusers", name)]) == (True, [])
+    assert {"torch", "diffusers"} <= needed(wheel, "demo")
+
+
+@pytest.mark.parametrize(("command", "words"), [("demo", 'run: pip install ".[demo]"'), ("doctor", "has no torch")])
+def test_without_torch_a_command_that_needs_it_says_what_to_do(monkeypatch, capsys, command, words):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert (main([command]), words in "".join(capsys.readouterr())) == (1, True)
 
 
 def test_requirements_cannot_replace_torch_or_triton():

@@ -43,7 +43,9 @@ def test_comfy_cli_reads_the_registrys_fields_and_validates_the_pack(archive, ca
 def test_the_page_for_reviewers_lists_every_file_that_the_scanner_would_flag(archive):
     with zipfile.ZipFile(archive) as files:
         code = {name: files.read(name).decode() for name in files.namelist() if name.endswith((".py", ".js"))}
-    listed = re.findall(r"^\| `([\w/]+\.(?:py|js))`", (ROOT / "docs" / "reference" / "registry.md").read_text(), re.MULTILINE)
+    listed = re.findall(
+        r"^\| `([\w/]+\.(?:py|js))`", (ROOT / "docs" / "reference" / "registry.md").read_text(), re.MULTILINE
+    )
     assert sorted(name for name, text in code.items() if FLAGGED.search(text)) == sorted(listed)
     assert [name for name, text in code.items() if re.search("os.environ|subprocess", text)] == [
         "shape_cache/util/process.py"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import re
 import shlex
 import tempfile
@@ -26,6 +27,7 @@ def portable_cpp() -> Iterator[None]:
         with config.patch({"cpp.dynamic_threads": False}):
             return decide(*args, **kwargs)
 
+    _import_quietly()
     # A machine with one thread pays for each parallel loop and gains nothing, so it splits only what torch's own do.
     for_others = {"cpp.threads": 2, "cpp.min_chunk_size": 2**14} if torch.get_num_threads() == 1 else {}
     with (
@@ -34,6 +36,16 @@ def portable_cpp() -> Iterator[None]:
         wrapped(cpp_builder, "_run_compile_cmd", _with_quoted_folders, everywhere=True),  # a pool runs the compiler
     ):
         yield
+
+
+def _import_quietly() -> None:
+    """Inductor needs this module for C++ too. Where there is no GPU, its import warns that there is none."""
+    logger, is_error = logging.getLogger("torch.utils.cpp_extension"), lambda record: record.levelno >= logging.ERROR
+    logger.addFilter(is_error)
+    try:
+        from torch.utils import cpp_extension  # noqa: F401
+    finally:
+        logger.removeFilter(is_error)
 
 
 def _with_quoted_folders(run: Callable[..., None], command: str, *args: Any, **kwargs: Any) -> None:

@@ -8,6 +8,8 @@ from support.versions import batch_like_1
 
 import shape_cache
 
+pytestmark = pytest.mark.graph_backend
+
 FROZEN = {**STATIC, "freeze_after_warmup": True}
 
 

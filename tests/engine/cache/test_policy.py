@@ -1,4 +1,4 @@
-"""Each toggle does what it says, in builds counted at Inductor."""
+"""Each toggle does what it says, in builds."""
 
 import pytest
 import torch
@@ -6,6 +6,8 @@ from support.toys import WIDTH, Block, Compiled, Toy
 from support.versions import BACKED, UNBACKED, batch_like_1, needs_unbacked
 
 from shape_cache.compiler import versions
+
+pytestmark = pytest.mark.graph_backend
 
 
 @pytest.mark.parametrize(
@@ -25,6 +27,7 @@ def test_what_one_bucket_covers(store, dynamic, unbacked, builds):
 
 
 @needs_unbacked
+@pytest.mark.inductor
 def test_an_unbacked_bucket_built_above_batch_1_covers_batch_1(store):
     toy = Compiled(store)
     assert [toy(batch).builds for batch in (3, 2, 1)] == [1, 0, 0]
@@ -47,6 +50,7 @@ def test_a_duck_bucket_is_restored_at_sizes_that_are_equal_by_chance(store):
     assert (job.builds, job.run["restored"], job.compiled) == (0, 1, True)
 
 
+@pytest.mark.inductor  # which could ask about a size that the trace has not
 def test_a_size_of_1_is_built_apart_unless_size_oblivious(warm_store):
     single = Compiled(warm_store)(tokens=1)
     assert single.builds == 1
@@ -64,6 +68,7 @@ def test_scope_whole_makes_one_call_of_one_graph(warm_store):
     assert Compiled(warm_store)().run["compiled_calls"] == 2
 
 
+@pytest.mark.inductor
 @pytest.mark.parametrize(("mode", "tuned"), [("default", False), ("max-autotune", True)])
 def test_mode_reaches_inductor_without_cuda_graphs(store, monkeypatch, mode, tuned):
     from torch._inductor import config, graph
@@ -150,6 +155,7 @@ class Folded(Block):
         return x + self.mix(x, context).unflatten(1, (rows, -1)).softmax(1).flatten(1, 2)
 
 
+@pytest.mark.inductor
 def test_an_integer_argument_is_a_size_and_its_conditions_are_stored(store):
     toy = Compiled(store, Toy(Folded))
     assert [toy(tokens=6, rows=2).builds, toy(tokens=12, rows=3).builds] == [1, 0]

@@ -7,6 +7,8 @@ import pytest
 from shape_cache.reporting.catalogue import Catalogue
 from shape_cache.store import Store
 
+pytestmark = pytest.mark.graph_backend
+
 
 def test_a_bucket_for_another_torch_is_listed_as_unusable_and_does_not_count_as_warm(static_store):
     store = Store(static_store)

@@ -11,6 +11,8 @@ import shape_cache
 from shape_cache.buckets.trie import GraphTrie, Step
 from shape_cache.runtime.engine import KEPT_RUNS
 
+pytestmark = pytest.mark.graph_backend
+
 
 class Branching(Block):
     def forward(self, x, context):

@@ -89,6 +89,7 @@ def test_a_block_compiles_once_its_untraceable_hook_is_gone(warm_store):
     assert toy().compiled
 
 
+@pytest.mark.graph_backend
 def test_a_wrong_call_raises_eagers_error_and_harms_no_later_call(store):
     toy = Compiled(store)
     for width in (3, 5, 7):
@@ -97,6 +98,7 @@ def test_a_wrong_call_raises_eagers_error_and_harms_no_later_call(store):
     assert toy().compiled
 
 
+@pytest.mark.graph_backend
 def test_a_block_whose_guards_always_fail_is_not_traced_for_ever(store):
     class Stepped(Block):
         step = 0
@@ -115,6 +117,7 @@ def test_a_block_whose_guards_always_fail_is_not_traced_for_ever(store):
     assert "keeps changing" in jobs[-1].reasons
 
 
+@pytest.mark.graph_backend
 def test_a_graph_break_costs_no_bucket_and_no_trace_when_frozen_while_other_blocks_are_compiled(store):
     model = Toy()
     model.stack.append(Breaks())

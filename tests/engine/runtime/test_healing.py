@@ -9,6 +9,8 @@ from support.toys import NEVER_BUILD, STATIC, Compiled, Plain, Toy, spoil
 
 from shape_cache.store import Store
 
+pytestmark = pytest.mark.graph_backend
+
 FROZEN = {"freeze_after_warmup": True, "max_graphs": 1}
 helpers = types.ModuleType("helpers")
 helpers.through = lambda block, x: block.second(block.first(x))

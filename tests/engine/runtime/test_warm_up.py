@@ -12,6 +12,8 @@ from shape_cache import WarmListError
 from shape_cache.cli.warm_prompt import warm_up_prompt
 from shape_cache.warm_list import read_entries
 
+pytestmark = pytest.mark.graph_backend
+
 
 @pytest.mark.parametrize(
     ("lists", "words"),

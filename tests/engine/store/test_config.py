@@ -46,11 +46,14 @@ def test_the_file_is_read_as_editors_save_it_and_the_environment_comes_first(tmp
         ("max_size = 1 secret", "max_size in .* must be a size with its unit"),
         ("signing_kye = secret", "no known setting on line 2; a line is like `signing_key = ...`"),
         ("secret", "no known setting on line 2"),
+        ("[secret]", "no known setting on line 2"),
+        ("= secret", "no known setting on line 2"),
         ("signing_key = secret", "must have 32 characters or more"),
         ("remote = s3://secret", "needs a signing key"),
         ("remote_options = {secret}", "must be a JSON object"),
         ("remote = /srv/share #secret", "has a # on line 2 that may start a comment or belong to remote; put the"),
         ("remote_options = " + "[" * 9999, "must be a JSON object"),
+        ("remote_options = " + '"' * 9999, "must be a JSON object"),
         ("remote_timeout = 0", "must be seconds"),
         ("remote_read_only = true", "sets remote_read_only a second time on line 2"),
     ],
@@ -87,6 +90,11 @@ def test_a_comment_is_no_part_of_a_value_and_a_quoted_mark_is(tmp_path, typed, u
     assert (remote.url, remote.signing_key.decode(), remote.options) == (url, SIGNING_KEY, {"a": "b #c"})
     (tmp_path / FILE).touch()
     assert "keep one of the two" in read_config(tmp_path).problems[0]
+
+
+def test_a_file_in_a_windows_code_page_is_refused_and_not_misread(tmp_path):
+    (tmp_path / FILE).write_text(f"remote = /srv/caf\u00e9\nsigning_key = {SIGNING_KEY}", "cp1252")
+    assert "it is not UTF-8 text; save it as UTF-8" in read_config(tmp_path).problems[0]
 
 
 def test_a_named_file_must_exist(tmp_path, monkeypatch):

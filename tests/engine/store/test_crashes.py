@@ -37,7 +37,7 @@ DEATHS = {
         def die_at(point):
             lines = itertools.count()
             def trace(frame, event, _):
-                if frame.f_code.co_filename.endswith(("shape_cache/files.py", "store/local.py")):
+                if frame.f_code.co_filename.endswith(("util/files.py", "store/local.py")):
                     if event == "line" and next(lines) == point:
                         os.kill(os.getpid(), signal.SIGKILL)
                     return trace

@@ -7,6 +7,7 @@ from pathlib import Path
 
 _COMPILER = re.compile(r"(g\+\+|gcc|c\+\+|cc|clang(\+\+)?|cl|ptxas)(-\d+)?(\.exe)?")
 _launches = []
+other_builds = []  # the graphs of `graph_backend`
 
 
 def _asks_ptxas_version(command):
@@ -30,7 +31,7 @@ def counts():
     # Read, never imported: an import would do a part of a restore's work ahead of it.
     timings = getattr(sys.modules.get("torch._dynamo.utils"), "compilation_time_metrics", {})
     return {
-        "builds": len(timings.get("GraphLowering.codegen", ())),
+        "builds": len(timings.get("GraphLowering.codegen", ())) + len(other_builds),
         "traces": len(timings.get("_compile.compile_inner", ())),
         "compiler_runs": len(_launches),
     }
