@@ -1,6 +1,6 @@
 """Sets up `.venv` in this folder, then runs the demo, the tests, the checks or the benchmark in it.
 
-usage: python dev.py demo | test [pytest arguments] | check | benchmark [NAME] [arguments] | gpu [PART ...]
+usage: python dev.py demo | install | test [pytest arguments] | check | benchmark [NAME] [arguments] | gpu [PART ...]
        python dev.py torch [VERSION ...] [-- pytest arguments]
 
 The benchmarks are steps, pipeline, traffic and peers, which all run by default, and library, costs, families, parts,
@@ -40,10 +40,15 @@ def run(program: str, *arguments: str, folder: Path = ROOT, environment: Path = 
 
 
 def install(*requirements: str, environment: Path = VENV) -> None:
+    done, wanted = environment / "installed.txt", f"{requirements}\n{(ROOT / 'pyproject.toml').read_text('utf-8')}"
+    if done.exists() and done.read_text("utf-8") == wanted:
+        return
     if not shutil.which("pip", path=environment / BIN):
         venv.create(environment, with_pip=True)
     print(f"Installing into {environment.relative_to(ROOT)}; the first time, torch takes a few minutes.", flush=True)
-    run("python", "-m", "pip", "install", "--quiet", "--editable", *requirements, environment=environment)
+    options = ("--quiet", "--no-compile", "--editable")  # Python compiles the few modules that it imports
+    run("python", "-m", "pip", "install", *options, *requirements, environment=environment)
+    done.write_text(wanted, "utf-8")
 
 
 def test_on_torch(version: str, arguments: list[str]) -> None:
@@ -90,11 +95,13 @@ def main() -> None:
     if command == "demo":
         install(".[demo]")
         run("shape-cache", "demo", *arguments)
+    elif command == "install":
+        install(".[dev]", *host_requirements())
     elif command == "test":
         install(".[dev]", *host_requirements())
         run("pytest", "--numprocesses=2", *arguments)  # a build keeps little more than one core busy
     elif command == "check":
-        install(".[dev]")
+        install(".[dev]", *host_requirements())
         check()
     elif command == "benchmark":
         install(".[dev]", *host_requirements())

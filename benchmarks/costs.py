@@ -7,7 +7,7 @@ from pathlib import Path
 from figures import add_device_arguments, error_bound, in_turn, median_and_spread
 from host import comfyui_or_exit, flags
 from support.comfy_server import Server, write_checkpoints
-from support.workflows import compile_node, submit_checked, workflow
+from support.workflows import submit_checked, waiting_node, workflow
 
 STEADY = {"size": (512, 512), "steps": 2}
 
@@ -34,14 +34,14 @@ def main():
     parser.add_argument("--pairs", type=int, default=100)
     add_device_arguments(parser)
     options, comfyui = parser.parse_args(), comfyui_or_exit()
-    exact, sides = compile_node(dynamic=False, freeze_after_warmup=True), range(128, 256, 32)
+    exact, sides = waiting_node(dynamic=False, freeze_after_warmup=True), range(128, 256, 32)
     with tempfile.TemporaryDirectory() as name:
         server = Server(comfyui, Path(name) / "server", write_checkpoints(comfyui, Path(name) / "models"))
         with server.running(flags(options)):
-            warm(server, compile_node(), sizes="256x256")
-            print("Dynamic bucket, against eager:", speed(server, compile_node(), options), flush=True)
-            warm(server, compile_node(), sizes="", favourites="512x512")
-            print("Favourite, against eager:", speed(server, compile_node(), options), flush=True)
+            warm(server, waiting_node(), sizes="256x256")
+            print("Dynamic bucket, against eager:", speed(server, waiting_node(), options), flush=True)
+            warm(server, waiting_node(), sizes="", favourites="512x512")
+            print("Favourite, against eager:", speed(server, waiting_node(), options), flush=True)
             warm(server, exact, sizes=", ".join(f"{side}x128" for side in sides))
             print("Frozen miss, against eager:", speed(server, exact, options), flush=True)
         with server.running(flags(options)):

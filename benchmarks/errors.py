@@ -7,7 +7,7 @@ from figures import add_device_arguments, print_table
 from host import comfyui_or_exit, kjnodes, new_server
 from peers import CONTENDERS, OURS
 from support import relative_error
-from support.workflows import compile_node, small, workflow
+from support.workflows import small, waiting_node, workflow
 
 CASES = {"SDXL": ("SDXL of one width", 7.0), "Flux": ("Flux", 1.0)}  # with the guidance
 SEEDS = range(3)
@@ -31,7 +31,7 @@ def main():
     add_device_arguments(parser)
     parser.set_defaults(dtype="bfloat16")
     options = parser.parse_args()
-    nodes, rows = CONTENDERS | {OURS: compile_node()}, {}
+    nodes, rows = CONTENDERS | {OURS: waiting_node()}, {}
     with new_server(options, kjnodes(comfyui_or_exit()), dynamic_vram=False, SHAPE_CACHE_MEASURE="false") as server:
         for name in options.only:
             case = server, *CASES[name], options.dtype

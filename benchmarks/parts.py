@@ -10,10 +10,10 @@ from support.workflows import (
     COMPILE_CONTROLNET,
     COMPILE_VAE,
     bypassed,
-    compile_node,
     small,
     submit_checked,
     vae_workflow,
+    waiting_node,
     with_controlnets,
     workflow,
 )
@@ -22,12 +22,12 @@ WAYS = ("compiled", "eager", "timed")
 
 
 def vae(kind, **options):
-    return lambda: vae_workflow(kind, compile_node(COMPILE_VAE), **options)
+    return lambda: vae_workflow(kind, waiting_node(COMPILE_VAE), **options)
 
 
 def controlnet(family):
     nodes = workflow(small(family), size=(384, 384), steps=4)
-    return with_controlnets(nodes, family, [compile_node(COMPILE_CONTROLNET)])
+    return with_controlnets(nodes, family, [waiting_node(COMPILE_CONTROLNET)])
 
 
 image, video = functools.partial(vae, "image", width=128), functools.partial(vae, "video", width=96, frames=3)

@@ -13,7 +13,7 @@ from figures import GGUF_TYPES, add_device_arguments, against_eager, print_table
 from host import comfyui_or_exit, kjnodes, new_server
 from peers import CONTENDERS, OURS
 from support import relative_error
-from support.workflows import compile_node, packed, small, workflow
+from support.workflows import packed, small, waiting_node, workflow
 
 FLOOR = "Floor"
 LORA, OFFLOADED, OVERRIDE = ("RandomLora", {}), ("Offloaded", {"share": 0.5}), ("PlainOverride", {})
@@ -105,7 +105,7 @@ def compare(server, case, figure, names, rounds):
             continue
         try:
             if name == OURS:  # in the job, which on a GPU takes all cores. The worker builds what is left
-                server.submit(nodes(compile_node()))
+                server.submit(nodes(waiting_node()))
                 server.wait_for_builds()
             error = difference(node)
             for _ in range(SETTLING if name == OURS else 0):
@@ -117,7 +117,7 @@ def compare(server, case, figure, names, rounds):
         print(f"  {name} differs from eager by {error:.0e}", flush=True)
         contenders[name] = functools.partial(measure, node)
     if case.has_floor and OURS in contenders:
-        server.submit(nodes(compile_node(), ("WriteFlatScripts", {})))
+        server.submit(nodes(waiting_node(), ("WriteFlatScripts", {})))
         contenders[FLOOR] = functools.partial(measure, ("RunFlatScripts", {}))
     return against_eager(contenders, rounds, inverse=figure == "seconds") if contenders else (math.nan, {})
 

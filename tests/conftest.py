@@ -5,10 +5,11 @@ import warnings
 import pytest
 import torch
 from support.packing import registry_archive
+from support.speed import speed_up
 
 pytest_plugins = ["support.comfy_fixtures"]
 
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # two workers share the cores, and must not spin on them
+speed_up()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -16,8 +17,6 @@ def _own_folders(tmp_path_factory):
     """No test sees the user's store, remote or Inductor folder."""
     for name in [name for name in os.environ if name.startswith(("SHAPE_CACHE_", "AWS_"))]:
         del os.environ[name]
-    # Inductor's trial of the compiler takes ten seconds in each process. The demo's test still runs it.
-    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
     os.environ["SHAPE_CACHE_MEASURE"] = "false"  # or a busy machine would decide which calls are compiled
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     os.environ["SHAPE_CACHE_DIR"] = str(tmp_path_factory.mktemp("default-store"))

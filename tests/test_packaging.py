@@ -12,6 +12,7 @@ import sys
 import pytest
 from packaging.requirements import Requirement
 from support import ROOT, packing
+from support.speed import USUAL_COMPILER
 from support.versions import BACKED
 
 import shape_cache
@@ -26,7 +27,7 @@ def pip_install(source, target):
 
 def run(target, *command):
     """Outside the checkout, and with `target` ahead of it on the path."""
-    environment = {**os.environ, "PYTHONPATH": str(target), "TORCHINDUCTOR_VEC_ISA_OK": ""}
+    environment = {**os.environ, "PYTHONPATH": str(target), "TORCHINDUCTOR_VEC_ISA_OK": "", **USUAL_COMPILER}
     done = subprocess.run(command, cwd=target.parent, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "CUDA" not in done.stderr
@@ -128,7 +129,7 @@ def test_the_engine_imports_no_host_and_the_pack_only_imports_itself_relatively(
 
 
 def test_torchs_private_api_is_used_in_one_package():
-    files = [*ROOT.glob("shape_cache/**/*.py"), *ROOT.glob("nodes/*.py"), *ROOT.glob("shape_cache_webui/*.py")]
+    files = [*ROOT.glob("shape_cache/**/*.py"), *ROOT.glob("nodes/**/*.py"), *ROOT.glob("shape_cache_webui/*.py")]
     users = {
         path.relative_to(ROOT).parts[1]
         for path in files

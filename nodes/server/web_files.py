@@ -10,7 +10,7 @@ from aiohttp import typedefs, web
 
 def serve_web_files(app: web.Application) -> None:
     """A middleware, because aiohttp matches no route that has a space in it, as `shape-cache (1)` would need."""
-    pack = Path(__file__).parents[1]
+    pack = Path(__file__).parents[2]
     if re.fullmatch(r"[\w-]+", pack.name, re.ASCII):
         return
     folders = {

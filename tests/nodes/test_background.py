@@ -8,7 +8,7 @@ import pytest
 from support import relative_error
 from support.buckets import RELEASED_WAN
 from support.versions import batch_like_1
-from support.workflows import bypassed, compile_node, lora, small, submit_checked, workflow
+from support.workflows import bypassed, compile_node, lora, small, submit_checked, waiting_node, workflow
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.xdist_group("background")]
 SMALL = {"size": (64, 64)}
@@ -111,7 +111,7 @@ def test_another_packs_model_is_built_in_the_idle_server_and_a_job_does_not_wait
 
 
 def test_a_hook_on_a_norm_gets_a_bucket_that_calls_its_norms(fresh):
-    node = compile_node(dynamic=False, unbacked=False)
+    node = waiting_node(dynamic=False, unbacked=False)
     hooked = [("TorchHook", {"path": f"blocks.{index}.self_attn.norm_q", "strength": 2.0}) for index in range(3)]
     job = submit_checked(fresh, workflow("wan", node, *hooked, **SMALL))
     assert (job.builds, job.compiled) == (1, True)

@@ -2,7 +2,7 @@
 
 import pytest
 from support.versions import BACKED
-from support.workflows import EDITING_TRACE, compile_node, submit_checked, with_and_without, workflow
+from support.workflows import EDITING_TRACE, compile_node, submit_checked, waiting_node, with_and_without, workflow
 
 pytestmark = pytest.mark.comfyui
 BLOCKS = {"flux": 12, "wan": 3}
@@ -27,13 +27,13 @@ def test_other_frame_counts(warm, frames):
 
 
 def test_layers_and_attention_run_under_the_callers_autocast(warm):
-    job = submit_checked(warm, workflow("wan", compile_node(), ("Autocast", {"strength": 1.0})), bound=2e-2)
+    job = submit_checked(warm, workflow("wan", waiting_node(), ("Autocast", {"strength": 1.0})), bound=2e-2)
     assert (job.builds, job.compiled) == (1, True)
     assert "autocast changed from off to bfloat16" in job.reasons
 
 
 def test_scope_whole(warm):
-    jobs = [submit_checked(warm, workflow("wan", compile_node(scope="whole"), frames=frames)) for frames in (2, 3)]
+    jobs = [submit_checked(warm, workflow("wan", waiting_node(scope="whole"), frames=frames)) for frames in (2, 3)]
     assert [(job.builds, job.run["compiled_calls"], job.run["eager_calls"]) for job in jobs] == [
         (1, STEPS, 0),
         (BACKED, STEPS, 0),  # torch 2.9 also makes constants of the sizes that position ids are made from

@@ -2,7 +2,7 @@
 
 import pytest
 from support.versions import BACKED, batch_like_1
-from support.workflows import compile_node, family_jobs, small, submit_checked, with_and_without, workflow
+from support.workflows import compile_node, family_jobs, small, submit_checked, waiting_node, with_and_without, workflow
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.xdist_group("small models")]
 REGIONS = {
@@ -24,8 +24,8 @@ REGIONS = {
 
 @pytest.mark.parametrize("family", REGIONS)
 def test_one_warm_up_job_covers_all_later_ones(server, family):
-    node = compile_node(max_graphs=1 + BACKED)  # which counts for each width of a UNet's residual blocks
-    first, *later = (submit_checked(server, nodes) for nodes in family_jobs(family, node))
+    settings = {"max_graphs": 1 + BACKED}  # which counts for each width of a UNet's residual blocks
+    first, *later = (submit_checked(server, nodes) for nodes in family_jobs(family, settings))
     assert (first.builds, first.traces, first.compiled, first.reasons) == (REGIONS[family], REGIONS[family], True, "")
     if BACKED:
         larger_batch = later.pop(1)
@@ -54,7 +54,7 @@ def test_one_warm_up_job_covers_all_later_ones(server, family):
 )
 def test_what_is_replaced_inside_a_chain_of_blocks_takes_effect(server, what):
     model, job = small("SDXL of one width"), {"size": (64, 64), "steps": 6}
-    assert server.submit(workflow(model, compile_node(), size=(64, 64), steps=1)).compiled
+    assert server.submit(workflow(model, waiting_node(), size=(64, 64), steps=1)).compiled
     frozen = compile_node(freeze_after_warmup=True, warmup_runs=0)
     done = with_and_without(server, workflow(model, frozen, ("ReplacedInAStack", {"what": what}), **job), 2e-5, 1e-4)
     assert done.run["compiled_calls"] + done.run["eager_calls"] == 6 * 87
@@ -62,7 +62,7 @@ def test_what_is_replaced_inside_a_chain_of_blocks_takes_effect(server, what):
 
 
 def test_hidreams_share_counts_what_is_around_its_experts(server):
-    job = submit_checked(server, workflow(small("HiDream"), compile_node(), size=(64, 64), tokens=8, steps=1))
+    job = submit_checked(server, workflow(small("HiDream"), waiting_node(), size=(64, 64), tokens=8, steps=1))
     assert (job.compiled, job.run["compiled_share"]) == (True, pytest.approx(0.7, abs=0.04))
     assert job.run["summary"].endswith("%): only parts of its blocks can be compiled")
 
@@ -70,14 +70,14 @@ def test_hidreams_share_counts_what_is_around_its_experts(server):
 def test_a_warm_up_at_batch_3_and_one_frame_covers_smaller_batches_and_more_frames(server):
     model = small("Wan", dtype="float16")  # which has no bucket yet
     edits = ({"batch": 3, "frames": 1}, {"batch": 2, "frames": 3}, {"batch": 1, "frames": 5})
-    jobs = [submit_checked(server, workflow(model, compile_node(), size=(96, 80), **edit), 2e-3) for edit in edits]
+    jobs = [submit_checked(server, workflow(model, waiting_node(), size=(96, 80), **edit), 2e-3) for edit in edits]
     assert [(job.builds, job.compiled) for job in jobs] == [(1, True), (0, True), (BACKED, True)]
 
 
 @pytest.mark.parametrize(("family", "dtype", "bound"), [("Flux", "bfloat16", 2e-2), ("LTXV", "float16", 2e-3)])
 def test_16_bits_pass_verification_and_stay_within_their_bound(server, family, dtype, bound):
     for edit in ({}, {"batch": batch_like_1(2), "tokens": 77}):
-        job = submit_checked(server, workflow(small(family, dtype=dtype), compile_node(), size=(96, 80), **edit), bound)
+        job = submit_checked(server, workflow(small(family, dtype=dtype), waiting_node(), size=(96, 80), **edit), bound)
         assert job.compiled
         assert "retired" not in job.reasons
 
@@ -87,7 +87,7 @@ def test_16_bits_pass_verification_and_stay_within_their_bound(server, family, d
     "keeping", [(), (("Offloaded", {}),), (("DynamicVRAM", {}),)], ids=["resident", "off", "paged"]
 )
 def test_norms_whose_arithmetic_is_in_the_graph_follow_their_live_weights(server, family, keeping):
-    submit_checked(server, workflow(small(family), compile_node(), size=(64, 64)))
+    submit_checked(server, workflow(small(family), waiting_node(), size=(64, 64)))
     for strength in (0.3, 0.6):
         chain = ("NormDifference", {"strength": strength}), compile_node(), *keeping
         job = with_and_without(server, workflow(small(family), *chain, size=(64, 64)))

@@ -3,14 +3,14 @@
 import shutil
 
 import pytest
-from support.workflows import compile_node, submit_checked, workflow
+from support.workflows import compile_node, submit_checked, waiting_node, workflow
 
 pytestmark = pytest.mark.comfyui
 SMALL = {"size": (64, 64)}
 
 
 def static(**settings):
-    return compile_node(dynamic=False, unbacked=False, **settings)
+    return waiting_node(dynamic=False, unbacked=False, **settings)
 
 
 def check_frozen(server, restored):
@@ -68,7 +68,7 @@ def test_a_frozen_and_an_unfrozen_model_in_one_workflow(warm):
 
 
 def test_both_passes_warm_up_before_the_freeze_and_a_failed_job_does_not_count(warm):
-    node = compile_node(dynamic=False, freeze_after_warmup=True)  # a policy that no other test has warmed
+    node = waiting_node(dynamic=False, freeze_after_warmup=True)  # a policy that no other test has warmed
     failing = workflow("wan", node, size=(48, 48))
     failing["fail"] = {"class_type": "Fail", "inputs": {"samples": ["sampler", 0]}}
     failing["save"]["inputs"]["samples"] = ["fail", 0]
@@ -84,7 +84,7 @@ def test_both_passes_warm_up_before_the_freeze_and_a_failed_job_does_not_count(w
 
 
 def test_two_nodes_with_one_model_hash_share_buckets_and_count_a_prompt_once(warm):
-    node = compile_node(unbacked=False, freeze_after_warmup=True, warmup_runs=2)  # again a policy of its own
+    node = waiting_node(unbacked=False, freeze_after_warmup=True, warmup_runs=2)  # again a policy of its own
 
     def both():
         nodes = workflow("wan", node, prefix="a", **SMALL) | workflow("wan-finetune", node, prefix="b", **SMALL)

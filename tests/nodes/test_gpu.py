@@ -2,7 +2,7 @@
 
 import pytest
 from support.versions import batch_like_1
-from support.workflows import compile_node, lora, submit_checked, workflow
+from support.workflows import compile_node, lora, submit_checked, waiting_node, workflow
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.gpu]
 
@@ -12,7 +12,7 @@ def test_loras_and_quantised_weights_cost_no_build_and_a_restart_restores(instal
     server = install()
 
     def job(model, *chain, **options):
-        return submit_checked(server, workflow(model, compile_node(), *chain, **options), bound)
+        return submit_checked(server, workflow(model, waiting_node(), *chain, **options), bound)
 
     with server.running([flag]):
         jobs = [
@@ -20,7 +20,7 @@ def test_loras_and_quantised_weights_cost_no_build_and_a_restart_restores(instal
             job("flux", lora("flux"), batch=batch_like_1(2)),
             job("flux", lora("flux-other"), size=(512, 384)),
         ]
-        quantised = server.submit(workflow("flux-quantised", compile_node()))
+        quantised = server.submit(workflow("flux-quantised", waiting_node()))
     assert [(job.builds, job.compiled) for job in (*jobs, quantised)] == [(2, True), *[(0, True)] * 3]
     assert all(job.run["peak_vram_bytes"] > 2**20 for job in jobs)
     with server.running([flag]):

@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from support.workflows import compile_node, lora, small, submit_checked, workflow
+from support.workflows import compile_node, lora, small, submit_checked, waiting_node, workflow
 
 pytestmark = pytest.mark.comfyui
 SMALL = {"size": (64, 64)}
@@ -23,7 +23,7 @@ def test_cancel_answers_before_the_next_block(warm, cancel, calls):
 
 
 def test_cancel_does_not_wait_for_a_build_which_goes_on_and_is_kept(server, tmp_path):
-    node, held = compile_node(dynamic=False), ("HeldBuild", {"until": str(tmp_path / "go"), "cancel": True})
+    node, held = waiting_node(dynamic=False), ("HeldBuild", {"until": str(tmp_path / "go"), "cancel": True})
     before = set(server.store.glob("*/*.safetensors"))
     try:
         job = server.submit(workflow(small("unknown"), node, held, **SMALL))
@@ -36,7 +36,7 @@ def test_cancel_does_not_wait_for_a_build_which_goes_on_and_is_kept(server, tmp_
 
 
 def test_builds_and_checks_stay_out_of_a_recording_of_allocations(server):
-    node = compile_node(dynamic=False, unbacked=False)
+    node = waiting_node(dynamic=False, unbacked=False)
     job = submit_checked(server, workflow(small("unknown"), node, ("RecordedAllocations", {}), steps=3, **SMALL))
     assert (job.builds, job.compiled) == (1, True)
 
@@ -50,7 +50,7 @@ def test_out_of_memory_reaches_comfyui_and_is_not_retried(warm):
 
 
 def test_threads_build_once_and_each_gets_its_own_result(server):
-    chain = ("Watch", {}), compile_node(duck_shape=True), ("Threads", {})
+    chain = ("Watch", {}), waiting_node(duck_shape=True), ("Threads", {})
     first, second = (submit_checked(server, workflow(small("Flux"), *chain, size=(96, 80), steps=4)) for _ in range(2))
     assert [(job.builds, job.run["compiled_calls"], job.run["eager_calls"]) for job in (first, second)] == [
         (2, 3 * 4 * 4, 0),
@@ -93,7 +93,7 @@ def test_after_unloading_no_model_and_no_weight_is_left(install):
     model = small("unknown")
     with install().running() as server:
         empty = server.memory_after_freeing()
-        assert server.submit(workflow(model, ("Watch", {}), compile_node(), **SMALL)).builds == 1
+        assert server.submit(workflow(model, ("Watch", {}), waiting_node(), **SMALL)).builds == 1
         hooked = server.submit(workflow(model, compile_node(scope="whole"), ("TorchHook", {"path": "tower"}), **SMALL))
         assert (hooked.error, hooked.eager, "a hook on tower" in hooked.reasons) == (None, True, True)
         held = server.request("/probe/memory")

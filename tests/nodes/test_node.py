@@ -78,11 +78,7 @@ def test_the_status_route_and_one_log_line_for_a_run(warm):
     measured = {name: job.run[name] for name in ("model_hash", "started_at", "wait_seconds", "compiled_seconds")}
     assert job.run == {
         **{"prompt_id": job.id, "node_id": "model0", "workflow_id": None, "state": "finished", **measured},
-        **{
-            "architecture": "Flux",
-            "label": "flux.safetensors",
-            "settings": dataclasses.asdict(Settings(background=False)),
-        },
+        **{"architecture": "Flux", "label": "flux.safetensors", "settings": dataclasses.asdict(Settings())},
         **{"frozen": False, "built": 0, "restored": 0, "queued_builds": False, "compiled_calls": 48, "eager_calls": 0},
         **{"mixed_seconds": 0, "eager_seconds": 0, "activity": None, "sizes": ["256x256", "384x384"]},
         **{"timed_calls": 0, "speed": None, "peak_vram_bytes": None, "chosen_share": 1, "compiled_share": 1},

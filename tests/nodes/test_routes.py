@@ -7,7 +7,7 @@ import shutil
 import pytest
 from support import ROOT, relative_error
 from support.versions import UNBACKED
-from support.workflows import ONE_SIZE, bypassed, compile_node, lora, submit_checked, workflow
+from support.workflows import ONE_SIZE, bypassed, lora, submit_checked, waiting_node, workflow
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.xdist_group("packed")]
 FROZEN = {"freeze_after_warmup": True}
@@ -17,7 +17,7 @@ BATCHES = "any batch" if UNBACKED else "batch 1"
 
 
 def job_of(*chain, model="wan", edit=(), **settings):
-    return workflow(model, *chain, compile_node(dynamic=False, **settings), **ONE_SIZE | dict(edit))
+    return workflow(model, *chain, waiting_node(dynamic=False, **settings), **ONE_SIZE | dict(edit))
 
 
 def only_model(server):

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from support.workflows import compile_node, lora, small, submit_checked, workflow
+from support.workflows import compile_node, lora, small, submit_checked, waiting_node, workflow
 
 pytestmark = pytest.mark.comfyui
 SMALL = {"size": (64, 64)}
@@ -12,7 +12,7 @@ PREFETCH = "DynamicVRAM", {"prefetch": True}
 
 def quantised(**settings):
     """With a policy and a size for which no other model has built."""
-    node = compile_node(dynamic=False, unbacked=False, **settings)
+    node = waiting_node(dynamic=False, unbacked=False, **settings)
     return workflow("wan-quantised", node, ("DynamicVRAM", {}), size=(80, 48))
 
 
@@ -55,7 +55,7 @@ class TestResident:
         assert (job.builds, job.compiled, job.reasons) == (0, True, "")
 
     def test_a_missing_compiler_is_logged_once_and_named_in_every_run(self, second):
-        jobs = [submit_checked(second, workflow(small("Qwen-Image"), compile_node(), **SMALL)) for _ in range(2)]
+        jobs = [submit_checked(second, workflow(small("Qwen-Image"), waiting_node(), **SMALL)) for _ in range(2)]
         for job in jobs:
             assert (job.eager, job.traces) == (True, 0)
             assert "no-compiler, which is no working C++ compiler; correct CXX, or unset it and run " in job.reasons

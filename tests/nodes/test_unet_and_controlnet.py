@@ -9,6 +9,7 @@ from support.workflows import (
     compile_node,
     small,
     submit_checked,
+    waiting_node,
     with_and_without,
     with_controlnets,
     workflow,
@@ -17,13 +18,13 @@ from support.workflows import (
 pytestmark = [pytest.mark.comfyui, pytest.mark.xdist_group("small models")]
 UNET = "one-level UNet"
 SMALL = {"size": (64, 64)}
-CONTROL = compile_node(COMPILE_CONTROLNET)
+CONTROL = waiting_node(COMPILE_CONTROLNET)
 
 
 @pytest.fixture(scope="module")
 def unet(server):
     for batch in range(1, 2 + BACKED):
-        assert submit_checked(server, workflow(small(UNET), compile_node(), batch=batch, **SMALL)).compiled
+        assert submit_checked(server, workflow(small(UNET), waiting_node(), batch=batch, **SMALL)).compiled
     return server
 
 
@@ -68,7 +69,7 @@ def controlled(family, *chains, model=(), strength=0.8, **options):
 
 @pytest.mark.parametrize("family", [UNET, "Flux"])
 def test_residuals_reach_a_compiled_model_when_added_changed_and_removed(server, family):
-    submit_checked(server, workflow(small(family), compile_node(), **SMALL))
+    submit_checked(server, workflow(small(family), waiting_node(), **SMALL))
     cases = [([[]], 0.8), ([[]], 0.3), ([[], []], 0.3), ([], 0.0)]
     jobs = [submit_checked(server, controlled(family, *nets, model=[compile_node()], strength=s)) for nets, s in cases]
     assert [(job.builds, job.compiled) for job in jobs] == [(0, True)] * 4

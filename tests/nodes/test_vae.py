@@ -3,15 +3,15 @@
 import pytest
 from support import relative_error
 from support.versions import batch_like_1
-from support.workflows import COMPILE_VAE, bypassed, compile_node, submit_checked, vae_workflow
+from support.workflows import COMPILE_VAE, bypassed, compile_node, submit_checked, vae_workflow, waiting_node
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.xdist_group("vae")]
-NODE = compile_node(COMPILE_VAE)
+NODE, WAITING = compile_node(COMPILE_VAE), waiting_node(COMPILE_VAE)
 
 
 @pytest.fixture(scope="module")
 def cold(server):
-    return [submit_checked(server, vae_workflow("image", NODE, encode=encode)) for encode in (False, True)]
+    return [submit_checked(server, vae_workflow("image", WAITING, encode=encode)) for encode in (False, True)]
 
 
 def test_one_decode_and_one_encode_cover_all_sizes_batches_and_tilings(server, cold):
@@ -26,10 +26,10 @@ def test_one_decode_and_one_encode_cover_all_sizes_batches_and_tilings(server, c
 
 
 def test_a_video_vae_has_its_norms_compiled_for_all_frame_counts(server):
-    def job(**edit):
-        return submit_checked(server, vae_workflow("video", NODE, width=4, **edit))
+    def job(node=NODE, **edit):
+        return submit_checked(server, vae_workflow("video", node, width=4, **edit))
 
-    assert [job(frames=3, encode=encode).compiled for encode in (False, True)] == [True, True]
+    assert [job(WAITING, frames=3, encode=encode).compiled for encode in (False, True)] == [True, True]
     edits = [{"frames": 1}, {"frames": 5, "size": (72, 40)}, {"frames": 2, "size": (128, 96), "tiled": True}]
     later = [job(encode=encode, **edit) for edit in edits for encode in (False, True)]
     assert [(job.builds, job.compiled) for job in later] == [(0, True)] * 6

@@ -8,7 +8,7 @@ import pytest
 from .comfy_server import Server, write_checkpoints
 from .hosts import find_comfyui
 from .versions import BACKED
-from .workflows import EDITING_TRACE, ONE_SIZE, compile_node, submit_checked, workflow
+from .workflows import EDITING_TRACE, ONE_SIZE, submit_checked, waiting_node, workflow
 
 
 @pytest.fixture(scope="session")
@@ -40,9 +40,9 @@ def cold_jobs(server):
     """The first job of each model under the default settings. After them both models are warm."""
     jobs = {}
     for model in ("flux", "wan"):
-        jobs[model] = submit_checked(server, workflow(model, compile_node(), **EDITING_TRACE[0]))
+        jobs[model] = submit_checked(server, workflow(model, waiting_node(), **EDITING_TRACE[0]))
         if BACKED:
-            assert submit_checked(server, workflow(model, compile_node(), batch=2)).builds == jobs[model].builds
+            assert submit_checked(server, workflow(model, waiting_node(), batch=2)).builds == jobs[model].builds
     return jobs
 
 
@@ -75,7 +75,7 @@ def _stock(tmp_path_factory):
 def stocked(emptied, _stock):
     """As after a restart: on disk only, Wan's one bucket for `ONE_SIZE` with `dynamic` off, which has had one job."""
     if not _stock.exists():
-        assert submit_checked(emptied, workflow("wan", compile_node(dynamic=False), **ONE_SIZE)).builds == 1
+        assert submit_checked(emptied, workflow("wan", waiting_node(dynamic=False), **ONE_SIZE)).builds == 1
         shutil.copytree(emptied.store, _stock)
         emptied.request("/shape_cache/remove_model", {"model_hash": next(_stock.iterdir()).name})
     shutil.copytree(_stock, emptied.store, dirs_exist_ok=True)

@@ -103,6 +103,11 @@ class Server(Loopback):
         history = self.history(id)
         messages = dict(history["status"]["messages"])
         times = [message["timestamp"] for message in messages.values()]
+        runs = [run for run in self.request("/shape_cache/status")["runs"] if run["prompt_id"] == id]
+        work = {name: count - before[name] for name, count in self.request("/probe/counts").items()}
+        if not any(node["inputs"].get("background") for node in workflow.values()):
+            # Only a test that names the setting expects a job to leave a build to a worker.
+            assert not [run["reasons"] for run in runs if run["queued_builds"] and run["eager_calls"]]
         return Job(
             id=id,
             error=messages.get("execution_error") or messages.get("execution_interrupted"),
@@ -111,9 +116,9 @@ class Server(Loopback):
                 for node, output in history["outputs"].items()
                 if "latents" in output
             },
-            runs=[run for run in self.request("/shape_cache/status")["runs"] if run["prompt_id"] == id],
+            runs=runs,
             seconds=(max(times) - min(times)) / 1000,
-            **{name: count - before[name] for name, count in self.request("/probe/counts").items()},
+            **work,
         )
 
     def submit_all(self, workflows):

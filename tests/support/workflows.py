@@ -4,6 +4,7 @@ import itertools
 
 from . import relative_error
 from .probe_pack.families import EXTRAS, FAMILIES, TEXT_WIDTH
+from .versions import BACKED
 
 COMPILE, COMPILE_VAE, COMPILE_CONTROLNET = "ShapeCacheCompile", "ShapeCacheCompileVAE", "ShapeCacheCompileControlNet"
 _LINKS = {COMPILE: "model", COMPILE_VAE: "vae", COMPILE_CONTROLNET: "control_net"}
@@ -25,9 +26,13 @@ seeds = itertools.count()
 
 
 def compile_node(class_type=COMPILE, **settings):
-    """Its job waits for its builds unless a test says otherwise, so that they are counted in the server."""
     essential = {"dynamic": True, "unbacked": True, "duck_shape": False, "freeze_after_warmup": False}
-    return class_type, {**essential, "background": False, **settings}
+    return class_type, essential | settings
+
+
+def waiting_node(class_type=COMPILE, **settings):
+    """Its job waits for its builds, so that they are counted in the server."""
+    return compile_node(class_type, background=False, **settings)
 
 
 class Graph(dict):
@@ -127,7 +132,7 @@ def vae_workflow(kind, *chain, encode=False, tiled=False, size=(64, 64), batch=1
     return nodes
 
 
-def family_jobs(family, node=None, **options):
+def family_jobs(family, settings=(), **options):
     """A warm-up job, in which several sizes are equal by chance, and then the edits that it must cover."""
     video = family in FAMILIES and FAMILIES[family].video
     edits = [
@@ -139,7 +144,11 @@ def family_jobs(family, node=None, **options):
         {"size": (144, 112), "tokens": 5},
         *({"size": (96, 80), "frames": frames} for frames in (1, 3, 5, 9) if video),
     ]
-    return [workflow(small(family, **options), node or compile_node(), **edit) for edit in edits]
+    nodes = [waiting_node, *[waiting_node if BACKED else compile_node] * (len(edits) - 1)]
+    return [
+        workflow(small(family, **options), node(**dict(settings)), **edit)
+        for node, edit in zip(nodes, edits, strict=True)
+    ]
 
 
 def bypassed(nodes):

@@ -243,7 +243,7 @@ def test_the_panel_and_the_report_are_fresh_after_a_change_of_tab(stocked, visit
 def test_the_panel_shows_names_as_text_and_removes_after_a_confirmation(stocked, visit, tmp_path):
     models, (bucket,) = stocked.models / "diffusion_models", stocked.store.glob("*/*.safetensors")
     shutil.copy(models / "wan.safetensors", models / f"{MARKUP}.safetensors")
-    damaged = bucket.with_stem(f"{MARKUP} bucket")
+    damaged = bucket.with_stem(f"{MARKUP} build")
     damaged.write_bytes(b"")
     bucket.rename(tmp_path / "bucket")
     node = compile_node(dynamic=False, freeze_after_warmup=True, warmup_runs=0)
@@ -257,11 +257,11 @@ def test_the_panel_shows_names_as_text_and_removes_after_a_confirmation(stocked,
     card, dialog = front.panel.locator(".sc-model"), front.page.get_by_role("dialog")
     expect(card).to_contain_text(f"{MARKUP}.safetensors")
     expect(card).to_contain_text(re.compile(rf"1 build · \d+ kB.*Hash {bucket.parent.name}"))
-    expect(card).to_contain_text(f"The stored build {MARKUP} bucket.safetensors is damaged")
+    expect(card).to_contain_text(f"The stored build {MARKUP} build.safetensors is damaged")
     expect(card.locator(".sc-bucket")).to_contain_text(re.compile(r"served 24 block calls · built in \d"))
     expect(card.locator(".sc-speed")).to_contain_text(re.compile(r"\d\.\d\dx at 128x128.*uncompiled \(median of 4\)"))
     front.panel.locator(".sc-bars > button").last.click()
-    expect(front.panel.locator(".sc-run").first.get_by_text(f"{MARKUP} bucket")).to_be_visible()
+    expect(front.panel.locator(".sc-run").first.get_by_text(f"{MARKUP} build")).to_be_visible()
     front.page.screenshot(path=tmp_path / "markup.png")
 
     card.get_by_label("Remove the build for").click()
