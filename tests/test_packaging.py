@@ -28,6 +28,7 @@ def pip_install(source, target):
 def run(target, *command):
     """Outside the checkout, and with `target` ahead of it on the path."""
     environment = {**os.environ, "PYTHONPATH": str(target), "TORCHINDUCTOR_VEC_ISA_OK": "", **USUAL_COMPILER}
+    environment.pop("MKL_NUM_THREADS")
     done = subprocess.run(command, cwd=target.parent, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "CUDA" not in done.stderr

@@ -16,7 +16,7 @@ from ..util.recent import Recent
 from .devices import portable
 
 PLAIN = (type(None), bool, int, float, str, bytes, slice, range, type(...), torch.dtype, torch.device, torch.layout)
-_PACK = __name__.removesuffix("shape_cache.compiler.identity")  # in ComfyUI, the path of the pack's folder and a dot
+_PACK = __name__.rpartition("shape_cache.")[0]  # in ComfyUI, the path of the pack's folder and a dot
 _LEFT_WHOLE = ("einops", "torchvision")  # Dynamo does not look into their functions, so a version must fix them
 _REMEMBERED = 4096
 _names: Recent[int, tuple[Any, str]] = Recent(_REMEMBERED)

@@ -54,6 +54,15 @@ def own_folder() -> Path:
     return folder
 
 
+def try_instruction_sets() -> None:
+    """Inductor takes seconds to try the compiler on them, so its results are shared. No build loads those files."""
+    from torch._inductor.cpu_vec_isa import valid_vec_isa_list
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    with process.cache_folder("TORCHINDUCTOR_CACHE_DIR", Path(default_cache_dir())):
+        valid_vec_isa_list()
+
+
 def prune(parent: Path) -> None:
     """Removes what ended processes have left. A folder's first minute is spared, in which its lock is taken."""
     for old in (*parent.glob("build-*"), *parent.glob("k*")):

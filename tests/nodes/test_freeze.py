@@ -1,5 +1,6 @@
 """Freeze, and buckets that outlive a restart."""
 
+import re
 import shutil
 
 import pytest
@@ -43,8 +44,21 @@ def test_exact_buckets_freeze_and_a_restart(install, tmp_path):
         assert (stopped.builds, stopped.run["state"]) == (0, "failed")
 
 
-def test_a_copied_store_serves_a_new_install_with_other_weights_and_another_size(warm, install, tmp_path):
+def move_packages(pack, *packages):
+    """As a later release might."""
+    for package in packages:
+        (pack / package).rename(pack / f"{package}_moved")
+    names = "|".join(package.split("/")[-1] for package in packages)
+    for path in pack.rglob("*.py"):
+        imports = rf"(?m)^(\s*from \.+(?:shape_cache\.)?(?:{names}))(?=\.| import)"
+        path.write_text(re.sub(imports, r"\1_moved", path.read_text("utf-8")), "utf-8")
+
+
+def test_a_copied_store_serves_a_new_install_with_moved_code_other_weights_and_another_size(warm, install, tmp_path):
     other = install(pack_name="ComfyUI Shape-Cache v0.1")
+    move_packages(
+        other.folder / "custom_nodes" / "ComfyUI Shape-Cache v0.1", "shape_cache/blocks", "shape_cache/compiler"
+    )
     shutil.copytree(warm.store, tmp_path / "copied")
     (tmp_path / "temp").mkdir()
     environment = {"SHAPE_CACHE_DIR": str(tmp_path / "copied"), "TMPDIR": str(tmp_path / "temp")}
@@ -52,6 +66,7 @@ def test_a_copied_store_serves_a_new_install_with_other_weights_and_another_size
         for model, regions in (("flux-finetune", 2), ("wan-finetune", 1)):
             job = submit_checked(other, workflow(model, compile_node(), size=(320, 192), batch=2, tokens=50))
             assert (job.builds, job.compiler_runs, job.run["restored"], job.compiled) == (0, 0, regions, True)
+            assert job.traces == regions  # the bindings name modules that are gone
     assert not other.store.exists()
 
 

@@ -4,7 +4,7 @@ import pytest
 from support.workflows import compile_node, lora, submit_checked, with_and_without, workflow
 
 pytestmark = pytest.mark.comfyui
-SMALL = {"size": (64, 64)}
+SMALL = {"size": (64, 64), "tokens": 16}
 FLUX_CALLS = 24  # 12 blocks, 2 steps
 
 

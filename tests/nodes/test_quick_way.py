@@ -5,7 +5,7 @@ from support import relative_error
 from support.workflows import compile_node, lora, submit_checked, with_and_without, workflow
 
 pytestmark = pytest.mark.comfyui
-SMALL = {"size": (64, 64)}
+SMALL = {"size": (64, 64), "tokens": 16}
 FROZEN = compile_node(freeze_after_warmup=True, warmup_runs=0)
 CALLED_LIVE = [
     *("ComfyUI's layer class", "torch's layer class", "torch's layer function", "a layer's hook", "a layer's weight"),

@@ -15,7 +15,7 @@ from support.workflows import (
     workflow,
 )
 
-pytestmark = [pytest.mark.comfyui, pytest.mark.xdist_group("small models")]
+pytestmark = pytest.mark.comfyui
 UNET = "one-level UNet"
 SMALL = {"size": (64, 64)}
 CONTROL = waiting_node(COMPILE_CONTROLNET)

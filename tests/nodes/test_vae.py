@@ -5,7 +5,7 @@ from support import relative_error
 from support.versions import batch_like_1
 from support.workflows import COMPILE_VAE, bypassed, compile_node, submit_checked, vae_workflow, waiting_node
 
-pytestmark = [pytest.mark.comfyui, pytest.mark.xdist_group("vae")]
+pytestmark = pytest.mark.comfyui
 NODE, WAITING = compile_node(COMPILE_VAE), waiting_node(COMPILE_VAE)
 
 

@@ -1,5 +1,6 @@
 """The Warm-up node and `shape-cache warm`."""
 
+import functools
 import json
 import signal
 import subprocess
@@ -24,7 +25,8 @@ def warm_up(model="wan", node=NODE, **inputs):
 def command(server, folder, *options):
     (folder / "job.json").write_text(json.dumps(workflow("wan", NODE, **ONE_SIZE)))
     line = [sys.executable, "-m", "shape_cache", "warm", folder / "job.json", "--url", server.url, *options]
-    return subprocess.Popen(line, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    hear = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores it
+    return subprocess.Popen(line, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, preexec_fn=hear)
 
 
 def test_the_node_builds_what_is_missing_on_a_frozen_model_and_jobs_then_hit(stocked):

@@ -5,7 +5,7 @@ from support import relative_error
 from support.workflows import compile_node, lora, submit_checked, with_and_without, workflow
 
 pytestmark = pytest.mark.comfyui
-SMALL = {"size": (64, 64)}
+SMALL = {"size": (64, 64), "tokens": 16}
 both_models = pytest.mark.parametrize("model", ["flux", "wan"])
 
 

@@ -24,7 +24,7 @@ from torch._inductor.runtime.runtime_utils import triton_hash_to_path_key
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from triton.backends.compiler import GPUTarget
 
-from . import ROOT
+from .speed import PYTHON_PATH
 
 GPU = torch.device("cuda", 0)
 named = set()  # the indices of the GPUs that generated code has asked for
@@ -39,7 +39,7 @@ H100 = SimpleNamespace(
 def output_of(module, folder, *arguments):
     """What one of these helpers prints as JSON, run in a process of its own with empty Inductor and Triton folders."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("TRITON_")}
-    environment["PYTHONPATH"] = os.pathsep.join((str(ROOT), str(ROOT / "tests")))
+    environment["PYTHONPATH"] = PYTHON_PATH
     environment["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
     environment["CUDA_VISIBLE_DEVICES"] = ""
     command = [sys.executable, "-m", f"support.{module}", *map(str, arguments)]

@@ -103,7 +103,7 @@ class Server(Loopback):
         history = self.history(id)
         messages = dict(history["status"]["messages"])
         times = [message["timestamp"] for message in messages.values()]
-        runs = [run for run in self.request("/shape_cache/status")["runs"] if run["prompt_id"] == id]
+        runs = self._runs_of(id)
         work = {name: count - before[name] for name, count in self.request("/probe/counts").items()}
         if not any(node["inputs"].get("background") for node in workflow.values()):
             # Only a test that names the setting expects a job to leave a build to a worker.
@@ -120,6 +120,13 @@ class Server(Loopback):
             seconds=(max(times) - min(times)) / 1000,
             **work,
         )
+
+    def _runs_of(self, id):
+        try:
+            return self.request(f"/shape_cache/runs/{id}")["runs"]
+        except urllib.error.HTTPError as error:
+            assert error.code == 404  # noqa: PT017 (the prompt had no run)
+            return []
 
     def submit_all(self, workflows):
         """Queues them at once, and waits until all have succeeded."""

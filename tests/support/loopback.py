@@ -63,9 +63,9 @@ class Loopback:
             return response.read()
 
     def wait_for(self, condition):
-        deadline = time.monotonic() + self.patience
+        start = time.monotonic()
         while not (result := condition()):
-            if self._process.poll() is not None or time.monotonic() > deadline:
+            if self._process.poll() is not None or (waited := time.monotonic() - start) > self.patience:
                 raise RuntimeError(f"The server has stopped or hangs:\n{self.log[-4000:]}")
-            time.sleep(0.1)
+            time.sleep(min(0.01 + waited / 10, 0.1))
         return result

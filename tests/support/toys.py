@@ -14,13 +14,15 @@ from torch import nn
 import shape_cache
 from shape_cache.compiler import Program
 
-from . import ROOT, relative_error
+from . import relative_error
 from .outcome import Outcome
 from .probe_pack.counting import counts
+from .speed import PYTHON_PATH
 
 WIDTH = 16
 STATIC = {"dynamic": False, "unbacked": False}
 NEVER_BUILD = {"freeze_after_warmup": True, "warmup_runs": 0}
+SHARING_HEADERS = {"TMPDIR": tempfile.gettempdir()}  # for a new process that compiles C++
 
 
 class Block(nn.Module):
@@ -125,7 +127,7 @@ def start_process(script, folder, around=(), **environment):
     lines = ("from support.toys import *", textwrap.dedent(script), "print(json.dumps(vars(job)))")
     environment = {
         **{name: value for name, value in os.environ.items() if name != "TRITON_CACHE_DIR"},
-        "PYTHONPATH": os.pathsep.join((str(ROOT), str(ROOT / "tests"))),
+        "PYTHONPATH": PYTHON_PATH,
         "TORCHINDUCTOR_CACHE_DIR": tempfile.mkdtemp(dir=folder),
         "TMPDIR": tempfile.mkdtemp(dir=folder),
         **environment,

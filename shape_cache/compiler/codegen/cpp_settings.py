@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ..isolation import wrapped
-from ..scratch import own_folder
+from ..scratch import own_folder, try_instruction_sets
 
 
 @contextlib.contextmanager
@@ -34,7 +34,9 @@ def portable_cpp() -> Iterator[None]:
         config.patch({"cpp.dynamic_threads": True, **for_others}),
         wrapped(CppKernel, "decide_parallel_depth", as_for_known_threads),
         wrapped(cpp_builder, "_run_compile_cmd", _with_quoted_folders, everywhere=True),  # a pool runs the compiler
+        wrapped(cpp_builder, "_get_openmp_args", _one_openmp, everywhere=True),
     ):
+        try_instruction_sets()
         yield
 
 
@@ -46,6 +48,14 @@ def _import_quietly() -> None:
         from torch.utils import cpp_extension  # noqa: F401
     finally:
         logger.removeFilter(is_error)
+
+
+def _one_openmp(get: Callable[[str], tuple[list[str], ...]], compiler: str) -> tuple[list[str], ...]:
+    """Clang's threads are those of its own library. GCC's takes each for thread 0, so a sum would lose their parts."""
+    from torch._inductor.cpp_builder import _is_clang
+
+    lists = get(compiler)
+    return tuple([item for item in items if item != "gomp"] for items in lists) if _is_clang(compiler) else lists
 
 
 def _with_quoted_folders(run: Callable[..., None], command: str, *args: Any, **kwargs: Any) -> None:

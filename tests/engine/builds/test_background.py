@@ -12,7 +12,7 @@ import weakref
 import psutil
 import pytest
 import torch
-from support import ROOT
+from support.speed import PYTHON_PATH
 from support.toys import STATIC, Block, Compiled, Numbered, Plain, TooLargeForAWorker, Toy, spoil, toy_inputs
 from support.versions import UNBACKED, batch_like_1
 
@@ -44,7 +44,7 @@ def gate(monkeypatch):
 
 
 def environment():
-    return {**os.environ, "PYTHONPATH": os.pathsep.join((str(ROOT), str(ROOT / "tests")))}
+    return {**os.environ, "PYTHONPATH": PYTHON_PATH}
 
 
 def workers():

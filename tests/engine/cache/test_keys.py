@@ -11,7 +11,7 @@ import types
 import pytest
 import torch
 from support import ROOT
-from support.toys import NEVER_BUILD, Block, Compiled, Plain, Toy, in_new_process
+from support.toys import NEVER_BUILD, SHARING_HEADERS, Block, Compiled, Plain, Toy, in_new_process
 
 from shape_cache.blocks.host import Process
 from shape_cache.buckets.header import key_changes
@@ -185,7 +185,7 @@ def test_an_edit_to_a_custom_ops_package_is_a_miss_that_names_it(tmp_path):
     (tmp_path / "toy_ops" / "__init__.py").write_text("__version__ = '1.0'")
     for weight in ("weight", "weight.t()"):  # the op's body is built in, and no guard covers it
         (tmp_path / "toy_ops" / "ops.py").write_text(OPS.format(weight))
-        job = in_new_process(WITH_OPS, tmp_path)
+        job = in_new_process(WITH_OPS, tmp_path, **SHARING_HEADERS)
         assert (job.builds, job.compiled) == (1, True)
     assert "the package toy_ops changed from " in job.reasons
 

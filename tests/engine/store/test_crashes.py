@@ -6,8 +6,8 @@ import sys
 import textwrap
 
 import pytest
-from support import ROOT
 from support.buckets import MODEL, looked_up, made_up, stocked
+from support.speed import PYTHON_PATH
 
 from shape_cache.store import Store
 
@@ -53,7 +53,7 @@ DEATHS = {
 
 
 def start(folder, *scripts):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join((str(ROOT), str(ROOT / "tests")))}
+    environment = os.environ | {"PYTHONPATH": PYTHON_PATH}
     script = "\n".join(map(textwrap.dedent, (PRELUDE, *scripts)))
     return subprocess.Popen([sys.executable, "-c", script, folder], env=environment, stdout=subprocess.PIPE, text=True)
 

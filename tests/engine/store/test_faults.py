@@ -5,19 +5,17 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 
 import pytest
 from support import ROOT
 from support.buckets import answer, files_in, flip, ids_in
 from support.speed import USUAL_COMPILER
-from support.toys import NEVER_BUILD, Compiled, Plain, Toy, in_new_process, job_of, start_process
+from support.toys import NEVER_BUILD, SHARING_HEADERS, Compiled, Plain, Toy, in_new_process, job_of, start_process
 
 from shape_cache.compiler import scratch
 from shape_cache.store import Store, bucket_file
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs SIGKILL and mounts")
-SHARING_HEADERS = {"TMPDIR": tempfile.gettempdir()}
 
 
 @pytest.fixture

@@ -1,7 +1,5 @@
 """Counts work at Inductor and at the compiler, with no help from Shape Cache."""
 
-import gc
-import os
 import re
 import subprocess
 import sys
@@ -10,9 +8,6 @@ from pathlib import Path
 _COMPILER = re.compile(r"(g\+\+|gcc|c\+\+|cc|clang(\+\+)?|cl|ptxas)(-\d+)?(\.exe)?")
 _launches = []
 other_builds = []  # the graphs of `graph_backend`
-
-if threshold := os.environ.get("PROBE_GC_THRESHOLD"):  # here, since every process of the tests that builds imports this
-    gc.set_threshold(int(threshold))
 
 
 def _asks_ptxas_version(command):
