@@ -120,7 +120,7 @@ def watched_copy(tensor: Tensor) -> tuple[Tensor, Callable[[], bool]]:
 
 
 def _untraced(*_: Any) -> Any:
-    raise RuntimeError("this operation runs only as a part of a bucket")
+    raise RuntimeError("this operation runs only as a part of a build")
 
 
 def _fake(

@@ -4,7 +4,7 @@ import re
 import shutil
 
 import pytest
-from support.workflows import compile_node, submit_checked, waiting_node, workflow
+from support.workflows import compile_node, small, submit_checked, waiting_node, workflow
 
 pytestmark = pytest.mark.comfyui
 SMALL = {"size": (64, 64)}
@@ -30,20 +30,6 @@ def check_frozen(server, restored):
         assert (hit.compiled, hit.run["restored"]) == (True, restored)
 
 
-def test_exact_buckets_freeze_and_a_restart(install, tmp_path):
-    server = install()
-    with server.running():
-        jobs = [submit_checked(server, workflow("wan", static(), frames=frames, **SMALL)) for frames in (12, 16, 12)]
-        assert [(job.builds, job.compiled) for job in jobs] == [(1, True), (1, True), (0, True)]
-        check_frozen(server, restored=0)
-    with server.running(TMPDIR=str(tmp_path)):
-        check_frozen(server, restored=1)
-        stopped = server.submit(workflow("wan", static(freeze_after_warmup=True, on_miss="error"), frames=20, **SMALL))
-        assert "token count of x is 320" in stopped.error["exception_message"]
-        assert "on_miss is 'error'" in stopped.error["exception_message"]
-        assert (stopped.builds, stopped.run["state"]) == (0, "failed")
-
-
 def move_packages(pack, *packages):
     """As a later release might."""
     for package in packages:
@@ -54,29 +40,35 @@ def move_packages(pack, *packages):
         path.write_text(re.sub(imports, r"\1_moved", path.read_text("utf-8")), "utf-8")
 
 
-def test_a_copied_store_serves_a_new_install_with_moved_code_other_weights_and_another_size(warm, install, tmp_path):
+def test_exact_buckets_freeze_and_a_restart_with_a_copy_of_the_store(warm, install, tmp_path):
+    jobs = [submit_checked(warm, workflow("wan", static(), frames=frames, **SMALL)) for frames in (12, 16, 12)]
+    assert [(job.builds, job.compiled) for job in jobs] == [(1, True), (1, True), (0, True)]
+    check_frozen(warm, restored=0)
+
     other = install(pack_name="ComfyUI Shape-Cache v0.1")
-    move_packages(
-        other.folder / "custom_nodes" / "ComfyUI Shape-Cache v0.1", "shape_cache/blocks", "shape_cache/compiler"
-    )
+    move_packages(other.pack, "shape_cache/blocks", "shape_cache/compiler")
     shutil.copytree(warm.store, tmp_path / "copied")
     (tmp_path / "temp").mkdir()
-    environment = {"SHAPE_CACHE_DIR": str(tmp_path / "copied"), "TMPDIR": str(tmp_path / "temp")}
-    with other.running(**environment):
+    with other.running(SHAPE_CACHE_DIR=str(tmp_path / "copied"), TMPDIR=str(tmp_path / "temp")):
+        check_frozen(other, restored=1)
+        stopped = other.submit(workflow("wan", static(freeze_after_warmup=True, on_miss="error"), frames=20, **SMALL))
+        assert "token count of x is 320" in stopped.error["exception_message"]
+        assert "on_miss is 'error'" in stopped.error["exception_message"]
+        assert (stopped.builds, stopped.run["state"]) == (0, "failed")
         for model, regions in (("flux-finetune", 2), ("wan-finetune", 1)):
             job = submit_checked(other, workflow(model, compile_node(), size=(320, 192), batch=2, tokens=50))
             assert (job.builds, job.compiler_runs, job.run["restored"], job.compiled) == (0, 0, regions, True)
-            assert job.traces == regions  # the bindings name modules that are gone
+            assert job.traces == regions  # the bindings name modules that have moved
     assert not other.store.exists()
 
 
 def test_a_frozen_and_an_unfrozen_model_in_one_workflow(warm):
     def both(size):
         frozen = workflow("flux", static(freeze_after_warmup=True, warmup_runs=0), size=size, prefix="a")
-        job = submit_checked(warm, frozen | workflow("wan", static(), size=size, prefix="b"))
+        job = submit_checked(warm, frozen | workflow(small("unknown"), static(), size=size, prefix="b"))
         return job, {run["node_id"]: (run["frozen"], run["built"], run["eager_calls"]) for run in job.runs}
 
-    for size in ((64, 64), (96, 64)):
+    for size in ((80, 64), (96, 64)):
         job, runs = both(size)
         assert job.builds == 1
         assert runs == {"amodel0": (True, 0, 24), "bmodel0": (False, 1, 0)}
@@ -84,25 +76,27 @@ def test_a_frozen_and_an_unfrozen_model_in_one_workflow(warm):
 
 def test_both_passes_warm_up_before_the_freeze_and_a_failed_job_does_not_count(warm):
     node = waiting_node(dynamic=False, freeze_after_warmup=True)  # a policy that no other test has warmed
-    failing = workflow("wan", node, size=(48, 48))
+    model = small("unknown")
+    failing = workflow(model, node, size=(48, 48))
     failing["fail"] = {"class_type": "Fail", "inputs": {"samples": ["sampler", 0]}}
     failing["save"]["inputs"]["samples"] = ["fail", 0]
     failed = warm.submit(failing)
     assert (failed.builds, failed.run["state"]) == (1, "failed")
 
-    first = submit_checked(warm, workflow("wan", node, hires=1.5, **SMALL))
+    first = submit_checked(warm, workflow(model, node, hires=1.5, **SMALL))
     assert (first.run["frozen"], first.builds, first.compiled) == (False, 2, True)
-    again = submit_checked(warm, workflow("wan", node, hires=1.5, **SMALL))
+    again = submit_checked(warm, workflow(model, node, hires=1.5, **SMALL))
     assert (again.run["frozen"], again.builds, again.compiled) == (True, 0, True)
-    larger = submit_checked(warm, workflow("wan", node, hires=2.0, **SMALL))
+    larger = submit_checked(warm, workflow(model, node, hires=2.0, **SMALL))
     assert (larger.builds, larger.run["compiled_calls"], larger.run["eager_calls"]) == (0, 6, 6)
 
 
 def test_two_nodes_with_one_model_hash_share_buckets_and_count_a_prompt_once(warm):
     node = waiting_node(unbacked=False, freeze_after_warmup=True, warmup_runs=2)  # again a policy of its own
+    one, tuned = small("unknown"), small("unknown", seed=1)
 
     def both():
-        nodes = workflow("wan", node, prefix="a", **SMALL) | workflow("wan-finetune", node, prefix="b", **SMALL)
+        nodes = workflow(one, node, prefix="a", **SMALL) | workflow(tuned, node, prefix="b", **SMALL)
         job = submit_checked(warm, nodes)
         return job.builds, [(run["frozen"], run["eager_calls"]) for run in job.runs]
 

@@ -26,12 +26,12 @@ def test_cancel_does_not_wait_for_a_build_which_goes_on_and_is_kept(server, tmp_
     node, held = waiting_node(dynamic=False), ("HeldBuild", {"until": str(tmp_path / "go"), "cancel": True})
     before = set(server.store.glob("*/*.safetensors"))
     try:
-        job = server.submit(workflow(small("unknown"), node, held, **SMALL))
+        job = server.submit(workflow(small("unknown"), node, held, size=(80, 48)))
     finally:
         (tmp_path / "go").touch()
     assert (was_cancelled(job), job.builds, job.run["compiled_calls"], job.run["eager_calls"]) == (True, 0, 0, 0)
     server.wait_for(lambda: set(server.store.glob("*/*.safetensors")) - before)
-    again = submit_checked(server, workflow(small("unknown"), node, **SMALL))
+    again = submit_checked(server, workflow(small("unknown"), node, size=(80, 48)))
     assert (again.builds, again.compiled) == (0, True)
 
 

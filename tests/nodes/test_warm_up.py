@@ -93,3 +93,4 @@ def test_ctrl_c_cancels_the_warm_up_in_the_server(stocked, tmp_path):
     stocked.wait_for(lambda: not stocked.request("/shape_cache/nodes")["busy"])
     (run,) = stocked.request("/shape_cache/runs?last=1")["runs"]
     assert (run["state"], run["built"] < 7) == ("failed", True)
+    stocked.submit(workflow("wan", NODE, **ONE_SIZE))  # a job ends the build that was going on

@@ -72,11 +72,16 @@ def _stock(tmp_path_factory):
 
 
 @pytest.fixture
-def stocked(emptied, _stock):
-    """As after a restart: on disk only, Wan's one bucket for `ONE_SIZE` with `dynamic` off, which has had one job."""
+def restock(emptied, _stock):
+    """Puts on disk, as after a restart, Wan's one bucket for `ONE_SIZE` with `dynamic` off, which has had one job."""
     if not _stock.exists():
         assert submit_checked(emptied, workflow("wan", waiting_node(dynamic=False), **ONE_SIZE)).builds == 1
         shutil.copytree(emptied.store, _stock)
         emptied.request("/shape_cache/remove_model", {"model_hash": next(_stock.iterdir()).name})
-    shutil.copytree(_stock, emptied.store, dirs_exist_ok=True)
+    return lambda: shutil.copytree(_stock, emptied.store, dirs_exist_ok=True)
+
+
+@pytest.fixture
+def stocked(emptied, restock):
+    restock()
     return emptied

@@ -44,7 +44,7 @@ class Server(Loopback):
     def __init__(self, comfyui, folder, models, pack_name="shape-cache", archive=None, peers=()):
         self.comfyui, self.folder, self.models = comfyui, folder, models
         self.store = folder / "user" / "__shape_cache"
-        pack = folder / "custom_nodes" / pack_name
+        self.pack = pack = folder / "custom_nodes" / pack_name
         if archive:
             shutil.unpack_archive(archive, pack)
         else:

@@ -73,47 +73,44 @@ def expect_panel(front, state, sizes, summary):
     expect(front.panel.locator(".sc-summary").first).to_have_text(summary)
 
 
-@both_renderers
-def test_from_the_search_to_a_frozen_miss_and_through_a_save(emptied, visit, look, tmp_path):
-    front, built = visit(**look), re.compile(r"compiled, after \d+ s of building$")
-    open_graph(front, compiled=False)
-    front.open_panel()
-    expect(front.panel).to_contain_text("Nothing is built yet. A model appears here after its first job")
-    id = front.add_from_search("torch compile", (940, 120))
-    front.wire(LOADER, id)
-    front.wire(id, SAMPLER)
-    front.click_switch(id, "dynamic")
-    front.expect_status(*COLD)
+def test_from_a_build_in_the_background_and_one_that_is_waited_for_to_a_frozen_miss(emptied, visit, tmp_path):
+    built, sizes = re.compile(r"compiled, after \d+ s of building$"), ["128x144", "192x144"]
 
-    height = 160 if look else 144  # no other test's, so that the compiler has work to do
-    sizes = [f"128x{height}", f"192x{height}"]
-    resize(front, 128, height)
-    building = front.page.locator("[data-state=building]", has=front.page.get_by_role("progressbar"))
+    def expect_building(text, picture):
+        building = front.page.locator("[data-state=building]", has=front.page.get_by_role("progressbar"))
+        building.filter(has_text=re.compile(f"{text}, [1-9].* s.*WanAttentionBlock")).nth(1).wait_for()  # node, panel
+        front.page.screenshot(path=tmp_path / picture)
+
+    front = visit(vue=True, theme="light")
+    open_graph(front, compiled=True)
+    front.open_panel()
+    resize(front, 128, 144)  # no other test's size, so that the compiler has work to do
     front.run()
-    for box in (0, 1):  # on the node and in the panel
-        building.filter(has_text=re.compile(r"in the background, [1-9].* s.*WanAttentionBlock")).nth(box).wait_for()
-    front.page.screenshot(path=tmp_path / "background.png")
+    expect_building("in the background", "background.png")
     emptied.wait_for_builds()
     front.expect_status("warm", "Ready", f"Built for {sizes[0]}, {BATCHES}, prompts of 8 tokens")
     expect_panel(front, "Ready", sizes[:1], "not compiled: it is being built in the background")
+    front.page.goto("about:blank")
 
-    resize(front, 192, height)
+    front = visit()
+    open_graph(front, compiled=True)
+    front.open_panel()
+    resize(front, 192, 144)
     background = "node(id).widgets.find((item) => item.name === 'background').value = on"
-    front.js(background, id=id, on=False)
+    front.js(background, id=NODE, on=False)
     prompt_id = front.start()
-    building.filter(has_text=re.compile(r"Building, [1-9].* s.*WanAttentionBlock")).nth(1).wait_for()
-    front.page.screenshot(path=tmp_path / "building.png")
+    expect_building("Building", "building.png")
     emptied.history(prompt_id)
-    front.js(background, id=id, on=True)
+    front.js(background, id=NODE, on=True)
     expect_panel(front, "Ready", sizes, built)
     front.expect_status("warm", "Ready", built)
     expect(front.panel.locator(".sc-miss").first).to_contain_text(f"{sizes[1]} had no build.")
 
     builds = emptied.request("/probe/counts")["builds"]
-    front.click_switch(id, "freeze_after_warmup")
+    front.click_switch(NODE, "freeze_after_warmup")
     front.expect_status("frozen", "Frozen", built)
     for width, restored in ((128, 1), (192, 0)):
-        resize(front, width, height)
+        resize(front, width, 144)
         (run,) = emptied.request(f"/shape_cache/runs/{front.run()}")["runs"]
         assert (run["frozen"], run["compiled_calls"], run["restored"]) == (True, 12, restored)
     front.expect_status("frozen", "Frozen", "Last job · compiled, with no build")
@@ -123,9 +120,6 @@ def test_from_the_search_to_a_frozen_miss_and_through_a_save(emptied, visit, loo
     front.run()
     front.expect_status(*NOT_WARM)
     expect_panel(front, "Frozen", sizes, "not compiled: frozen, and 1216x832 has no build")
-    expect(front.page.locator(".sc-report")).to_have_text(
-        "wan.safetensors · not compiled: frozen, and 1216x832 has no build"
-    )
     assert emptied.request("/probe/counts")["builds"] == builds
     bars = front.panel.locator(".sc-bars > button")
     for index, kind in ((-4, "wait"), (-2, "compiled"), (-1, "eager")):
@@ -136,6 +130,29 @@ def test_from_the_search_to_a_frozen_miss_and_through_a_save(emptied, visit, loo
         re.compile("Built for 1..x1.*The token count of x is 3952; it was built for .*Built for 1..x1")
     )
     front.page.screenshot(path=tmp_path / "tree.png")
+
+
+@both_renderers
+def test_from_the_search_to_a_frozen_miss_and_through_a_save(emptied, restock, visit, look):
+    front = visit(**look)
+    open_graph(front, compiled=False)
+    front.open_panel()
+    expect(front.panel).to_contain_text("Nothing is built yet. A model appears here after its first job")
+    id = front.add_from_search("torch compile", (940, 120))
+    front.wire(LOADER, id)
+    front.wire(id, SAMPLER)
+    front.click_switch(id, "dynamic")
+    front.expect_status(*COLD)
+
+    restock()
+    front.run()
+    front.expect_status(*RESTORED)
+    front.click_switch(id, "freeze_after_warmup")
+    front.expect_status("frozen", "Frozen", RESTORED[2])
+    resize(front, 1216, 832)
+    front.run()
+    front.expect_status(*NOT_WARM)
+    expect(front.page.locator(".sc-report")).to_have_text(f"wan.safetensors · {NOT_WARM[2].partition(' · ')[2]}")
 
     name = f"saved in {'vue' if look else 'classic'}"
     front.command("Comfy.SaveWorkflow")

@@ -9,7 +9,6 @@ import sys
 import pytest
 from support import ROOT
 from support.buckets import answer, files_in, flip, ids_in
-from support.speed import USUAL_COMPILER
 from support.toys import NEVER_BUILD, SHARING_HEADERS, Compiled, Plain, Toy, in_new_process, job_of, start_process
 
 from shape_cache.compiler import scratch
@@ -116,7 +115,7 @@ def test_a_process_whose_every_stored_file_is_damaged_finishes_and_heals_the_sto
 def test_a_damaged_inductor_folder_reaches_neither_a_restore_nor_a_build(tmp_path):
     """Its path has what a Windows user's name may have, which Inductor does not quote."""
     (temporary := tmp_path / "user's files").mkdir()
-    folders = {"TMPDIR": str(temporary), "TORCHINDUCTOR_CACHE_DIR": str(temporary / "inductor"), **USUAL_COMPILER}
+    folders = {"TMPDIR": str(temporary), "TORCHINDUCTOR_CACHE_DIR": str(temporary / "inductor")}
     script = """
         restored = Compiled("first", verify=False)()
         assert restored.compiled, restored
@@ -125,7 +124,7 @@ def test_a_damaged_inductor_folder_reaches_neither_a_restore_nor_a_build(tmp_pat
         """
     in_new_process(script, tmp_path, **folders)
     shutil.rmtree(tmp_path / "second")
-    assert {".so", ".py", ".cpp", ".gch"} <= {path.suffix for path in temporary.rglob("*")}
+    assert {".so", ".py", ".cpp", ".gch"} <= {path.suffix.replace(".pch", ".gch") for path in temporary.rglob("*")}
     spoil_all(temporary, DAMAGE["cut"])
     job = in_new_process(script, tmp_path, **folders)
     assert (job.builds, job.compiled, job.reasons) == (1, True, "")

@@ -46,7 +46,6 @@ def test_animatediff_has_one_warm_up_for_all_frame_counts_and_for_guidance(store
     assert [(job.compiled, job.builds) for job in later] == [(True, 0)] * 3
 
 
-@pytest.mark.graph_backend
 def test_animatediff_with_exact_shapes_builds_each_once_and_frozen_runs_a_new_one_eagerly(store):
     pair = Paired(store, animatediff, **STATIC)
     jobs = [video(pair, *shape) for shape in (*VIDEOS[:3], VIDEOS[1])]
