@@ -35,7 +35,7 @@ class MissRecord:
         if workload and alike and not region.covering(call):
             size = workload.unlike(header.built_for for header in alike if header.built_for)
         if isinstance(error, Frozen):
-            prefix, remedy = "frozen, and ", "To make it warm, run it once with freeze off."
+            prefix, remedy = "frozen, and ", "To build it, run it once with freeze off."
         elif isinstance(error, OverLimit):
             prefix, remedy = "max_graphs is reached, and ", "Raise max_graphs, or remove a build."
         else:

@@ -21,7 +21,6 @@ BATCHES = "any batch" if UNBACKED else "batch 1"
 COLD = "cold", "Not built yet", "The next job builds, unless a model of the same kind already has."
 ON_DISK = "warm", "Ready", f"Built for 128x128, {BATCHES}, prompts of 8 tokens"
 RESTORED = "warm", "Ready", "Last job · compiled, restored from disk"
-NOT_WARM = "eager", "Not compiled", "Last job · not compiled: frozen, and 1216x832 has no build"
 MARKUP = "wan<img src=x onerror=alert(1)><b>bold"
 
 
@@ -118,7 +117,7 @@ def test_from_a_build_in_the_background_and_one_that_is_waited_for_to_a_frozen_m
 
     resize(front, 1216, 832)
     front.run()
-    front.expect_status(*NOT_WARM)
+    front.expect_status("eager", "Not compiled", "Last job · not compiled: frozen, and 1216x832 has no build")
     expect_panel(front, "Frozen", sizes, "not compiled: frozen, and 1216x832 has no build")
     assert emptied.request("/probe/counts")["builds"] == builds
     bars = front.panel.locator(".sc-bars > button")
@@ -149,10 +148,11 @@ def test_from_the_search_to_a_frozen_miss_and_through_a_save(emptied, restock, v
     front.expect_status(*RESTORED)
     front.click_switch(id, "freeze_after_warmup")
     front.expect_status("frozen", "Frozen", RESTORED[2])
-    resize(front, 1216, 832)
+    resize(front, 320, 192)
     front.run()
-    front.expect_status(*NOT_WARM)
-    expect(front.page.locator(".sc-report")).to_have_text(f"wan.safetensors · {NOT_WARM[2].partition(' · ')[2]}")
+    missed = "not compiled: frozen, and 320x192 has no build"
+    front.expect_status("eager", "Not compiled", f"Last job · {missed}")
+    expect(front.page.locator(".sc-report")).to_have_text(f"wan.safetensors · {missed}")
 
     name = f"saved in {'vue' if look else 'classic'}"
     front.command("Comfy.SaveWorkflow")
@@ -162,7 +162,7 @@ def test_from_the_search_to_a_frozen_miss_and_through_a_save(emptied, restock, v
     emptied.wait_for(path.exists)
     _, queued = front.as_json()
     front.reload()
-    front.expect_status(*NOT_WARM)
+    front.expect_status("eager", "Not compiled", f"Last job · {missed}")
     assert front.as_json()[1] == queued
     (saved,) = (node for node in json.loads(path.read_text())["nodes"] if node["type"] == COMPILE)
     assert saved["widgets_values"] == [False, True, False, True, 1, "eager", 8, False, "blocks", "default", True, True]
