@@ -23,10 +23,8 @@ def parts(rehearsing):
     # With no GPU those tests skip, and the ones that stand in for them run.
     patterns = ("test_gpu.py", "test_triton*.py", "test_indexing.py") if rehearsing else ("test_gpu.py",)
     found = {}
-    for host, folder in (
-        ("engine", "engine"),
-        ("comfyui", "nodes"),
-    ):  # by file, since other tests import what a GPU machine need not have
+    for host, folder in {"engine": "engine", "comfyui": "nodes"}.items():
+        # By file, since other tests import what a GPU machine need not have.
         files = (path for pattern in patterns for path in (ROOT / "tests" / folder).rglob(pattern))
         found[f"tests-{host}"] = ["-m", "pytest", *map(str, files)]
     found["tests-gguf"] = ["-m", "pytest", *map(str, ROOT.glob("tests/engine/**/test_gguf.py"))]  # with this torch
@@ -36,6 +34,7 @@ def parts(rehearsing):
             found[model.lower() + suffix] = ["benchmarks/steps.py", "speed", *chosen, *place]
     found["diffusers"] = ["benchmarks/pipeline.py", "speed", "--rounds", "3", *place]
     found["diffusers-gguf"] = ["benchmarks/pipeline.py", "gguf", "--types", "Q4_K", "--rounds", "3", *place]
+    found["rounding"] = ["benchmarks/rounding.py", *place]
     return found
 
 
