@@ -1,5 +1,6 @@
 """Test-only ComfyUI nodes and routes. It is installed beside the pack, and knows nothing of it."""
 
+import gc
 import sys
 
 from . import faults, measuring, models, patches, replacing, state, weights
@@ -13,6 +14,7 @@ if "server" in sys.modules:
     from aiohttp import web
     from server import PromptServer
 
+    gc.freeze()  # ComfyUI collects every ten seconds, and would walk all that it has imported
     routes = {"counts": counts, "state": state.leftovers, "memory": state.memory, "gpu": state.gpu}
     for name, read in (routes | {"measured": measuring.measured.copy}).items():
 
