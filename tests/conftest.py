@@ -49,10 +49,11 @@ def store(tmp_path):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that share builds go to one worker. Slow ones go first, so that both workers end together."""
-    items.sort(key=lambda item: item.path.parent.name not in ("nodes", "web", "tests", "diffusers", "builds"))
     for item in items:
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group("server" if item.get_closest_marker("comfyui") else item.path.stem))
+    items.sort(key=lambda item: item.path.parent.name not in ("nodes", "web", "tests", "diffusers"))
+    items.sort(key=lambda item: item.get_closest_marker("xdist_group").args != ("server",))
 
 
 def pytest_runtest_setup(item):
