@@ -6,6 +6,7 @@ import contextlib
 import logging
 import re
 import shlex
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -34,7 +35,7 @@ def portable_cpp() -> Iterator[None]:
         config.patch({"cpp.dynamic_threads": True, **for_others}),
         wrapped(CppKernel, "decide_parallel_depth", as_for_known_threads),
         wrapped(cpp_builder, "_run_compile_cmd", _with_quoted_folders, everywhere=True),  # a pool runs the compiler
-        wrapped(cpp_builder, "_get_openmp_args", _one_openmp, everywhere=True),
+        wrapped(cpp_builder, "_get_openmp_args", _fit_for_clang, everywhere=True),
     ):
         try_instruction_sets()
         yield
@@ -50,12 +51,15 @@ def _import_quietly() -> None:
         logger.removeFilter(is_error)
 
 
-def _one_openmp(get: Callable[[str], tuple[list[str], ...]], compiler: str) -> tuple[list[str], ...]:
-    """Clang's threads are those of its own library. GCC's takes each for thread 0, so a sum would lose their parts."""
+def _fit_for_clang(get: Callable[[str], tuple[list[str], ...]], compiler: str) -> tuple[list[str], ...]:
     from torch._inductor.cpp_builder import _is_clang
 
-    lists = get(compiler)
-    return tuple([item for item in items if item != "gomp"] for items in lists) if _is_clang(compiler) else lists
+    if sys.platform == "win32" or not _is_clang(compiler):
+        return get(compiler)
+    # Clang's threads are those of its own library. GCC's takes each for thread 0, so a sum would lose their parts.
+    flags, *others = ([item for item in items if item != "gomp"] for items in get(compiler))
+    # Else it refuses its precompiled header for good, once torch has been installed again.
+    return [*flags, "fpch-validate-input-files-content"], *others
 
 
 def _with_quoted_folders(run: Callable[..., None], command: str, *args: Any, **kwargs: Any) -> None:

@@ -1,0 +1,23 @@
+import os
+import shutil
+import subprocess
+
+import pytest
+from torch._inductor import cpp_builder
+
+from shape_cache.compiler.codegen.cpp_settings import portable_cpp
+
+
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs Clang")
+def test_a_precompiled_header_outlives_a_new_install_of_the_same_files(tmp_path):
+    with portable_cpp():
+        flags = [f"-{flag}" for flag in cpp_builder._get_openmp_args("clang++")[0]]
+
+    def compiles(*arguments):
+        return subprocess.run(["clang++", *flags, "-c", *arguments], cwd=tmp_path).returncode == 0
+
+    for name, text in {"torch.h": "int one();", "all.h": '#include "torch.h"', "kernel.cpp": "int x = one();"}.items():
+        (tmp_path / name).write_text(text)
+    assert compiles("-x", "c++-header", "all.h", "-o", "all.h.pch")
+    os.utime(tmp_path / "torch.h", (1, 1))
+    assert compiles("-include", "all.h", "kernel.cpp")
