@@ -37,7 +37,7 @@ def server(install):
 
 @pytest.fixture(scope="session")
 def cold_jobs(server):
-    """The first job of each model under the default settings. After them both models are warm."""
+    """The first job of each model, which waits for its builds. After them both models are warm."""
     jobs = {}
     for model in ("flux", "wan"):
         jobs[model] = submit_checked(server, workflow(model, waiting_node(), **EDITING_TRACE[0]))

@@ -42,7 +42,7 @@ def test_a_trained_model_gives_the_same_pictures_at_several_batch_sizes(store):
         folder = huggingface_hub.snapshot_download("google/ddpm-cifar10-32", allow_patterns=["*.json", "*.safetensors"])
     except OSError as error:
         pytest.skip(f"the Hugging Face hub cannot be reached ({type(error).__name__})")
-    call = {"num_inference_steps": 4, "output_type": "np"}
+    call = {"num_inference_steps": 10, "output_type": "np"}
     pair = Paired(store, lambda: diffusers.DDIMPipeline.from_pretrained(folder), call=call)
     for batch in (1, 2, 5):
         job = pair(batch_size=batch)
