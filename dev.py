@@ -92,19 +92,16 @@ def main() -> None:
     if sys.version_info < (3, 10):  # noqa: UP036 (this runs before pip can say so)
         sys.exit("Shape Cache needs Python 3.10 or newer.")
     command, *arguments = sys.argv[1:] or [""]
+    if command in ("install", "test", "check", "benchmark"):
+        install(".[dev]", *host_requirements())
     if command == "demo":
         install(".[demo]")
         run("shape-cache", "demo", *arguments)
-    elif command == "install":
-        install(".[dev]", *host_requirements())
     elif command == "test":
-        install(".[dev]", *host_requirements())
         run("pytest", "--numprocesses=2", *arguments)  # a build keeps little more than one core busy
     elif command == "check":
-        install(".[dev]", *host_requirements())
         check()
     elif command == "benchmark":
-        install(".[dev]", *host_requirements())
         named = [arguments.pop(0)] if arguments and arguments[0] in BENCHMARKS else []
         for name in named or (["peers"] if arguments else MAIN_BENCHMARKS):
             run("python", f"benchmarks/{name}.py", *arguments)
@@ -116,7 +113,7 @@ def main() -> None:
         sys.exit(
             subprocess.run([sys.executable, ROOT / "benchmarks" / "on_gpu.py", *arguments], check=False).returncode
         )
-    else:
+    elif command != "install":
         sys.exit(__doc__)
 
 

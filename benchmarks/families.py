@@ -6,7 +6,7 @@ import math
 from figures import add_device_arguments
 from host import new_server
 from support.probe_pack.families import FAMILIES
-from support.workflows import family_jobs, submit_checked
+from support.workflows import family_jobs, submit_checked, waiting_node
 
 NAMES = [*FAMILIES, "unknown"]
 
@@ -20,7 +20,8 @@ def main():
     print("|---|---|---|---|---|---|")
     with new_server(arguments) as server:
         for family in arguments.only:
-            jobs = [submit_checked(server, nodes, math.inf) for nodes in family_jobs(family, dtype=arguments.dtype)]
+            workflows = family_jobs(family, later=waiting_node, dtype=arguments.dtype)
+            jobs = [submit_checked(server, nodes, math.inf) for nodes in workflows]
             share = min(job.run["compiled_share"] for job in jobs)
             builds = f"{jobs[0].builds} | {len(jobs) - 1} | {sum(job.builds for job in jobs[1:])}"
             error = max(job.difference for job in jobs)

@@ -63,10 +63,12 @@ def job(model, handle, batch, tokens, prompt):
         expected = eager(**arguments)
     pairs = zip((*results, given["img"], given["txt"]), (*expected, arguments["img"], arguments["txt"]), strict=True)
     work = {name: count - before[name] for name, count in counts().items()}
+    shared = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"])
     return {
         "outcome": {"runs": handle.report()["runs"][-1:], **work},
         "error": max(relative_error(*pair) for pair in pairs),
         "gpus": sorted(absent_gpu.named),
+        "files": [path.relative_to(shared).as_posix() for path in shared.rglob("*") if path.is_file()],
         "index_types": list(launched),
         "queries_by_token": [call.args[0].transpose(1, 2).is_contiguous() for call in attention.call_args_list],
     }
@@ -81,7 +83,8 @@ def set_up(comfyui):
 def jobs(comfyui, folder, sizes, settings, index=0):
     set_up(comfyui)
     absent_gpu.GPU = torch.device("cuda", index)
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = shared = tempfile.mkdtemp(dir=folder)
+    os.environ["TRITON_CACHE_DIR"] = str(Path(shared, "users-triton"))
     model = new_model()
     handle = comfy_blocks.compiled(model, Path(folder, "store"), verify=False, **settings)
     return [job(model, handle, *size) for size in sizes]

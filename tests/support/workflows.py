@@ -132,7 +132,7 @@ def vae_workflow(kind, *chain, encode=False, tiled=False, size=(64, 64), batch=1
     return nodes
 
 
-def family_jobs(family, settings=(), **options):
+def family_jobs(family, settings=(), later=compile_node, **options):
     """A warm-up job, in which several sizes are equal by chance, and then the edits that it must cover."""
     video = family in FAMILIES and FAMILIES[family].video
     edits = [
@@ -144,7 +144,7 @@ def family_jobs(family, settings=(), **options):
         {"size": (144, 112), "tokens": 5},
         *({"size": (96, 80), "frames": frames} for frames in (1, 3, 5, 9) if video),
     ]
-    nodes = [waiting_node, *[waiting_node if BACKED else compile_node] * (len(edits) - 1)]
+    nodes = [waiting_node, *[waiting_node if BACKED else later] * (len(edits) - 1)]
     return [
         workflow(small(family, **options), node(**dict(settings)), **edit)
         for node, edit in zip(nodes, edits, strict=True)

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import weakref
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -179,6 +180,17 @@ def test_the_compilers_of_a_worker_that_was_killed_end_too(tmp_path):
         killed.wait()
         process.kill_worker(killed)
     assert until(lambda: not compiler.is_running() or compiler.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_on_windows_a_worker_is_stopped_with_its_tree_of_processes(tmp_path, monkeypatch):
+    (taskkill := tmp_path / "taskkill").write_text(f'#!/bin/sh\necho "$@" > "{tmp_path}/asked"')
+    taskkill.chmod(0o755)
+    with subprocess.Popen(["sleep", "600"]) as running, monkeypatch.context() as windows:
+        windows.setenv("PATH", str(tmp_path))
+        windows.setattr(process, "sys", SimpleNamespace(platform="win32"))
+        windows.setattr(subprocess, "CREATE_NO_WINDOW", 0, raising=False)
+        process.kill_worker(running)
+    assert (tmp_path / "asked").read_text().split() == ["/F", "/T", "/PID", str(running.pid)]
 
 
 def test_a_sketch_has_no_weight_and_keeps_no_model():

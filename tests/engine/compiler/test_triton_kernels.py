@@ -8,6 +8,7 @@ import pytest
 from support.probe_pack.counting import counts
 
 from shape_cache.compiler.programs import triton_kernels
+from shape_cache.compiler.programs.kernels import StoredKernels
 
 triton = pytest.importorskip("triton")
 
@@ -124,6 +125,20 @@ def test_a_triton_that_is_told_to_ignore_its_cache_compiles_nothing_in_a_restore
         with pytest.raises(LookupError, match="Triton does not accept"):
             triton_kernels.adopt(new_install(), blob)
     assert compilations() == before
+
+
+def test_a_restore_mends_tritons_driver_library_but_leaves_one_that_windows_has_loaded(tmp_path, monkeypatch):
+    def refuse(source, target):
+        raise PermissionError(13, "Access is denied", str(target))
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    library = tmp_path / "KEY" / "cuda_utils.pyd"
+    for content in (b"cut sh", b"of one worker"):
+        StoredKernels({"triton/driver": b"KEY/cuda_utils.pyd\n" + content})
+        assert library.read_bytes() == content
+    monkeypatch.setattr(os, "replace", refuse)
+    StoredKernels({"triton/driver": b"KEY/cuda_utils.pyd\nof another worker"})
+    assert [(path, path.read_bytes()) for path in library.parent.iterdir()] == [(library, b"of one worker")]
 
 
 def test_asking_ptxas_for_its_version_does_not_count_as_compiling(new_install):
