@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 from support.packing import registry_archive
-from support.speed import speed_up
+from support.speed import SCALAR, speed_up
 
 pytest_plugins = ["support.comfy_fixtures"]
 
@@ -57,5 +57,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
+    os.environ[SCALAR] = "default"
+    if item.get_closest_marker("vectorised") or item.get_closest_marker("webui"):
+        del os.environ[SCALAR]
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -65,6 +65,7 @@ def test_an_install_gives_the_command_and_one_top_level_package(installs, source
     assert where == f"{target / 'shape_cache' / '__init__.py'} False\n"
 
 
+@pytest.mark.vectorised
 def test_the_demo_builds_once_freezes_and_restores(installs):
     output = run(installs["wheel"], command_in(installs["wheel"]), "demo")
     rows = [line.split()[-7:] for line in output.splitlines() if re.match(r" +\d+x\d+", line)]

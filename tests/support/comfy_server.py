@@ -65,6 +65,7 @@ class Server(Loopback):
         command += ["--database-url", "sqlite:///:memory:", "--use-pytorch-cross-attention", *flags]
         inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         environment = {**inherited, "TORCHINDUCTOR_CACHE_DIR": tempfile.mkdtemp(dir=self.folder), **environment}
+        environment = {name: value for name, value in environment.items() if value is not None}
         self._inductor = Path(environment["TORCHINDUCTOR_CACHE_DIR"])
         with self.started(command, self.comfyui, environment, "/system_stats"):
             yield self
@@ -90,7 +91,8 @@ class Server(Loopback):
 
     def history(self, id):
         """Waits until the prompt has ended."""
-        return self.wait_for(lambda: self.request(f"/history/{id}").get(id))
+        self.wait_for(lambda: self.request(f"/probe/ended/{id}"))
+        return self.request(f"/history/{id}")[id]
 
     def buckets(self, model_hash):
         """As the panel lists them."""

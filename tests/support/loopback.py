@@ -67,5 +67,5 @@ class Loopback:
         while not (result := condition()):
             if self._process.poll() is not None or (waited := time.monotonic() - start) > self.patience:
                 raise RuntimeError(f"The server has stopped or hangs:\n{self.log[-4000:]}")
-            time.sleep(min(0.01 + waited / 10, 0.1))
+            time.sleep(min(0.01 + waited / 20, 0.25))
         return result

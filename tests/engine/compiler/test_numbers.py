@@ -15,6 +15,7 @@ class Tuned(Block):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.vectorised
 def test_each_value_gives_eagers_result_from_one_build(store, dtype):
     toy, jobs = Compiled(store, Toy(Tuned).to(dtype), **STATIC), []
     for value in (0.5, 0.3, 1.0, 0.3):

@@ -11,6 +11,7 @@ from support import relative_error
 from support.toys import WIDTH, Block, Compiled, Overwrites, Toy, toy_inputs
 from support.versions import BACKED
 
+pytestmark = pytest.mark.vectorised
 Unverified = functools.partial(Compiled, verify=False)
 OFFSET = 1.0
 

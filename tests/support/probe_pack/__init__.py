@@ -1,5 +1,6 @@
 """Test-only ComfyUI nodes and routes. It is installed beside the pack, and knows nothing of it."""
 
+import asyncio
 import gc
 import sys
 
@@ -21,3 +22,12 @@ if "server" in sys.modules:
         @PromptServer.instance.routes.get(f"/probe/{name}")
         async def _answer(request, read=read):
             return web.json_response(read())
+
+    @PromptServer.instance.routes.get("/probe/ended/{id}")
+    async def _has_ended(request):
+        """It waits for a few seconds. Asking for the history again and again would slow the job down."""
+        for turn in range(100):
+            if request.match_info["id"] in PromptServer.instance.prompt_queue.history:
+                return web.json_response(True)
+            await asyncio.sleep(0.003 + turn / 2000)
+        return web.json_response(False)

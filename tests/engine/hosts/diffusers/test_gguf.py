@@ -15,6 +15,7 @@ from support.toys import Compiled
 from shape_cache.kernels.gguf import FORMATS, Unpack
 from shape_cache.runtime import unpacking
 
+pytestmark = pytest.mark.vectorised
 SIZES = {"num_layers": 0, "num_single_layers": 2, "num_attention_heads": 2, "joint_attention_dim": 32}
 
 

@@ -37,6 +37,7 @@ def test_the_vae_and_each_controlnet_are_compiled_on_request_only(store):
     )
 
 
+@pytest.mark.vectorised
 def test_a_trained_model_gives_the_same_pictures_at_several_batch_sizes(store):
     try:
         folder = huggingface_hub.snapshot_download("google/ddpm-cifar10-32", allow_patterns=["*.json", "*.safetensors"])
