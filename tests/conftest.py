@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 from support.packing import registry_archive
-from support.speed import SCALAR, speed_up
+from support.speed import choose_kernels, speed_up
 
 pytest_plugins = ["support.comfy_fixtures"]
 
@@ -29,7 +29,7 @@ def archive(tmp_path_factory):
     return registry_archive(tmp_path_factory.mktemp("packed"))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")  # it keeps a core a tenth busy
 def s3(tmp_path_factory):
     if not shutil.which("weed"):
         message = "NO SEAWEEDFS FOUND: the remote was NOT tested against S3. Put `weed` on the path."
@@ -57,8 +57,6 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    os.environ[SCALAR] = "default"
-    if item.get_closest_marker("vectorised") or item.get_closest_marker("webui"):
-        del os.environ[SCALAR]
+    choose_kernels(vectorised=any(map(item.get_closest_marker, ("vectorised", "webui"))))
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

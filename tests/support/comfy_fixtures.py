@@ -7,7 +7,7 @@ import pytest
 
 from .comfy_server import Server, write_checkpoints
 from .hosts import find_comfyui
-from .speed import SCALAR
+from .speed import VECTORISED
 from .versions import BACKED
 from .workflows import EDITING_TRACE, ONE_SIZE, submit_checked, waiting_node, workflow
 
@@ -32,7 +32,7 @@ def install(comfyui, tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(install):
     """One server for all tests that need no restart, so that they share its builds."""
-    with install().running(**{SCALAR: None}) as running:
+    with install().running(**VECTORISED) as running:
         yield running
 
 

@@ -65,7 +65,6 @@ class Server(Loopback):
         command += ["--database-url", "sqlite:///:memory:", "--use-pytorch-cross-attention", *flags]
         inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         environment = {**inherited, "TORCHINDUCTOR_CACHE_DIR": tempfile.mkdtemp(dir=self.folder), **environment}
-        environment = {name: value for name, value in environment.items() if value is not None}
         self._inductor = Path(environment["TORCHINDUCTOR_CACHE_DIR"])
         with self.started(command, self.comfyui, environment, "/system_stats"):
             yield self

@@ -9,7 +9,8 @@ from shape_cache.compiler.codegen.cpp_settings import portable_cpp
 
 
 @pytest.mark.skipif(not shutil.which("clang++"), reason="needs Clang")
-def test_a_precompiled_header_outlives_a_new_install_of_the_same_files(tmp_path):
+def test_a_precompiled_header_outlives_a_new_install_of_the_same_files(tmp_path, monkeypatch):
+    monkeypatch.delenv("CCC_OVERRIDE_OPTIONS")
     with portable_cpp():
         flags = [f"-{flag}" for flag in cpp_builder._get_openmp_args("clang++")[0]]
 

@@ -68,6 +68,7 @@ def bytes_in_tensors():
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages if storage.device.type == "cpu"}.values())
 
 
+@pytest.mark.vectorised
 @pytest.mark.parametrize(
     ("settings", "sides", "sizes_built"), [({}, SIDES, 1), (STATIC, [256, 128], 2)], ids=["default", "exact"]
 )
