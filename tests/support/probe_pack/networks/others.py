@@ -166,7 +166,7 @@ NETWORKS = {
     "StageB": Network(
         "Stable_Cascade_B",
         {"c_cond": 64, "c_hidden": [16, 32, 64, 64], "nhead": [-1, -1, 2, 2], "c_clip": POOLED_WIDTH}
-        | {"blocks": [[2] * 4, [2] * 4], "block_repeat": [[1] * 4, [2, 1, 1, 1]]},
+        | {"blocks": [[2] * 4, [2] * 4], "block_repeat": [[1] * 4, [2] * 4]},
         {
             "Stable Cascade, stage B": lambda job: Inputs(
                 image(_resized(job, 4), 4),
