@@ -4,13 +4,16 @@ import pytest
 from support import graph_backend
 from support.toys import STATIC, Block, Compiled, Overwrites, Toy
 
+from shape_cache.compiler import Program
 from shape_cache.compiler.codegen import inductor
+
+_GRAPH_BUILD = graph_backend.builder(Program)
 
 
 @pytest.fixture(autouse=True)
 def _backend(request, monkeypatch):
     if request.node.get_closest_marker("graph_backend") and not request.node.get_closest_marker("inductor"):
-        monkeypatch.setattr(inductor, "build", graph_backend.build)
+        monkeypatch.setattr(inductor, "build", _GRAPH_BUILD)
 
 
 @pytest.fixture(scope="session")

@@ -7,13 +7,13 @@ from types import ModuleType
 import torch
 from torch import nn
 
-from . import ROOT, absent_gpu
+from . import ROOT
 
 _PACK = "shape_cache_pack"
 
 
-def load(comfyui):
-    """Makes ComfyUI importable as under `--cpu --use-pytorch-cross-attention`, and the pack build as for a GPU."""
+def make_importable(comfyui):
+    """ComfyUI as under `--cpu --use-pytorch-cross-attention`, and the pack."""
     sys.path.insert(0, str(comfyui))
     from comfy.cli_args import args
 
@@ -21,6 +21,13 @@ def load(comfyui):
     for name, folder in ((_PACK, ROOT), (f"{_PACK}.nodes", ROOT / "nodes")):  # without registering the nodes
         sys.modules[name] = ModuleType(name)
         sys.modules[name].__path__ = [str(folder)]
+
+
+def load(comfyui):
+    """And has the pack build as for a GPU."""
+    from . import absent_gpu
+
+    make_importable(comfyui)
     process = pack("nodes.host.process").ComfyProcess
     tuning = process.tuning
     process.tuning = lambda self, device: tuning(self, absent_gpu.GPU)
