@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 
 class ShapeCacheError(Exception):
@@ -36,6 +37,39 @@ class Interrupted(Miss):
     def __init__(self, reason: str, finish: Callable[[], Any]) -> None:
         super().__init__(reason)
         self.finish = finish
+
+
+class Place(NamedTuple):
+    """A line of a model's source at which a trace has failed."""
+
+    file: str  # with its folder, and no more
+    line: int
+    callee: str  # the name of the function that it had called, if the cause is in there
+
+
+@dataclass(frozen=True)
+class Obstacles:
+    """What no graph can hold in a block. Paths are dotted, and start inside it."""
+
+    paths: frozenset[str] = frozenset()  # of parts and methods that have been hooked or replaced
+    swapped: frozenset[str] = frozenset()  # of those that only the host knows to be foreign
+    patches: frozenset[str] = frozenset()  # by the names under which its code looks for them
+    arguments: frozenset[str] = frozenset()  # that are foreign code
+    places: frozenset[Place] = frozenset()
+
+    def __or__(self, other: Obstacles) -> Obstacles:
+        return Obstacles(*(vars(self)[name] | theirs for name, theirs in vars(other).items()))
+
+
+class Obstructed(Miss):
+    """The block is no graph as a whole, and may be compiled in pieces."""
+
+    def __init__(self, reason: str, obstacles: Obstacles) -> None:
+        super().__init__(reason)
+        self.obstacles = obstacles
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Obstructed, (str(self), self.obstacles)
 
 
 class BuildFailed(Miss):

@@ -13,7 +13,7 @@ from shape_cache.blocks import stand_ins, stock
 from shape_cache.blocks.arguments import Arguments
 from shape_cache.blocks.host import Host, Layers, Options, Process
 from shape_cache.blocks.host.options import Attend
-from shape_cache.blocks.patches import GROUPS, listed_in, named_by_block, on_modules, options_state, refuse
+from shape_cache.blocks.patches import GROUPS, Finding, listed_in, named_by_block, on_modules, options_state, refuse
 from shape_cache.buckets.workload import Workload
 from shape_cache.compiler import Site
 from shape_cache.compiler.modules import CALL_METHODS, has_hooks, is_class_method
@@ -94,7 +94,8 @@ class ForgeOptions(Options):
     def check(self, block: nn.Module, forward: Any, arguments: Arguments, scope: str) -> None:
         options = arguments.options or {}
         functions = [(name, [value]) for name, value in options.items() if callable(value)]
-        replaced = [f"a replaced {name}" for name, part in block.named_children() if _is_patched_attention(part)]
+        patched = (name for name, part in block.named_children() if _is_patched_attention(part))
+        replaced = [Finding.of(f"a replaced {name}", paths=name) for name in patched]
         named = named_by_block(block, _LAYERS, [*listed_in(options), *functions])
         refuse([*on_modules(block, forward, _LAYERS), *named, *replaced])
 

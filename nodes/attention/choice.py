@@ -7,10 +7,13 @@ from typing import Any
 from comfy.ldm.modules import attention
 from torch import nn
 
+from ...shape_cache.blocks.patches import Finding
 
-def prefers_other_attention(block: nn.Module) -> bool:
+
+def chosen_in(block: nn.Module) -> list[Finding]:
     """Any override, and so the stand-in, would silence that choice."""
-    return any(is_choice(part) and has_chosen(part) for part in block.modules())
+    paths = (path for path, part in block.named_modules() if is_choice(part) and has_chosen(part))
+    return [Finding.of("the checkpoint's own attention", paths=path) for path in paths]
 
 
 def is_choice(part: nn.Module) -> bool:

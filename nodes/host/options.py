@@ -13,7 +13,6 @@ from ...shape_cache.blocks.host.options import Attend
 from ...shape_cache.blocks.patches import listed_in, on_modules, options_state, refuse
 from ...shape_cache.blocks.stock import Place
 from ...shape_cache.compiler import Inline, Site
-from ...shape_cache.errors import Miss
 from ..attention import calls, choice, plain
 from ..attention.calls import OVERRIDE
 from ..quirks import attention_patches
@@ -29,9 +28,11 @@ class ComfyOptions(Options):
     def check(self, block: nn.Module, forward: Any, arguments: Arguments, scope: str) -> None:
         model_management.throw_exception_if_processing_interrupted()
         inside = patches.inside_block if scope == "blocks" else patches.inside_model
-        refuse(on_modules(block, forward, LAYERS) + inside(block, arguments.options))
-        if OVERRIDE not in (arguments.options or ()) and choice.prefers_other_attention(block):
-            raise Miss("the checkpoint chooses its own attention for it")
+        chosen = [] if OVERRIDE in (arguments.options or ()) else choice.chosen_in(block)
+        refuse(on_modules(block, forward, LAYERS) + inside(block, arguments.options) + chosen)
+
+    def for_a_probe(self, name: str, value: Any) -> Any:
+        return {**value, "prefetch_dynamic_vbars": False} if name == self.argument else value
 
     def traced(self, block: nn.Module, options: Any) -> Any:
         options = self.unpatched(block, options)

@@ -15,7 +15,7 @@ from comfy.ldm.modules import attention as unet
 from torch import Tensor, nn
 
 from ...shape_cache.blocks.host.options import Attend, Visit
-from ...shape_cache.blocks.patches import GROUPS
+from ...shape_cache.blocks.patches import GROUPS, Finding
 
 _REPLACED = ("attn1", "attn2")  # in the order of a UNet block's attention calls
 _OUTPUT = "attn1_output_patch"
@@ -35,9 +35,10 @@ def without(block: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def foreign_in(block: nn.Module) -> list[str]:
+def foreign_in(block: nn.Module) -> list[Finding]:
     """Another pack's attention in ComfyUI's UNet block. It may read the block's place, which a trace does not get."""
-    return ["a replaced attention"] * (_is_stock(block, unet.BasicTransformerBlock) and not _is_unet_block(block))
+    is_foreign = _is_stock(block, unet.BasicTransformerBlock) and not _is_unet_block(block)
+    return [Finding.of("a replaced attention", swapped=name) for name in _REPLACED if is_foreign]
 
 
 def around(attention: Attend, block: nn.Module, options: dict[str, Any]) -> Attend:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 from collections.abc import Iterator, Mapping
@@ -10,11 +11,16 @@ from typing import Any
 
 from torch import nn
 
-from ..util.digest import code_digest, digest
+from ..util.digest import code_digest, digest, nested_code
 from .host import Layers
 from .stand_ins import layer_kind
 
 _LOAD_STATE = frozenset({"device", "dtype", "training"})
+PIECE = "shape_cache_piece"  # on the class of a piece of a block: what it can be made from
+
+
+def is_piece(module: Any) -> bool:
+    return PIECE in vars(type(module))
 
 
 def model_hash(model: nn.Module, layers: Layers) -> str:
@@ -44,6 +50,18 @@ def methods(cls: type) -> Iterator[FunctionType]:
         for name, member in () if base.__module__.startswith("torch.") else vars(base).items():
             if inspect.isfunction(member) and not name.startswith("__"):
                 yield from filter(inspect.isfunction, [inspect.unwrap(member)])
+
+
+@functools.lru_cache(maxsize=1024)
+def layers_read_by(cls: type) -> frozenset[str]:
+    """The names of the parts whose weights its methods take for themselves, as in `self.norm.weight`."""
+    found = set()
+    for code in (code for method in methods(cls) for code in nested_code(method.__code__)):
+        names = [item.argval if item.opname == "LOAD_ATTR" else None for item in dis.get_instructions(code)]
+        for part, weight, fact in zip(names, names[1:], names[2:], strict=False):
+            if part and weight in ("weight", "bias") and fact not in ("dtype", "device", "shape"):
+                found.add(part)
+    return frozenset(found)
 
 
 def parts(module: nn.Module, layers: Layers, path: str = "") -> Iterator[tuple[str, nn.Module]]:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ..compiler import Frame
+from .architecture import is_piece
 from .arguments import Arguments
 from .circumstances import circumstances_of
 from .dense import standard_alias
@@ -65,7 +66,7 @@ class Call(Arguments):
         args, kwargs, tensors = self.replaced(lambda _, tensor: standard_alias(tensor), {}, options)
         names: dict[tuple[str, Any], str] = {("args", index): name for index, name in enumerate(self.names)}
         names |= {("kwargs", name): name for name in kwargs}
-        return Frame(self.twin.module, args, kwargs, tensors, names, self.shapes.sizes)
+        return Frame(self.twin.module, args, kwargs, tensors, names, self.shapes.sizes, is_piece(self.block))
 
     def result_from(self, frame: Frame, result: Any, overwritten: Iterable[str]) -> Any:
         """The block's result and its effect on the caller's tensors, from those on a frame's."""

@@ -60,7 +60,7 @@ def _share(model: nn.Module, blocks: dict[str, nn.Module], layers: Layers) -> fl
     """Convolutions count only inside a region: by themselves they have nothing to gain."""
     chosen = {part for block in blocks.values() for _, part in parts(block, layers)}
     members = (member for _, part in parts(model, layers) if isinstance(part, _LISTS) for member in part.children())
-    stacked = {part for member in members if not _is_single_layer(member, layers) for _, part in parts(member, layers)}
+    stacked = {part for member in members if not is_single_layer(member, layers) for _, part in parts(member, layers)}
     inside = sum(_weights(part, layers) for part in chosen)
     left = sum(_weights(part, layers) for part in stacked - chosen if not hasattr(part, "kernel_size"))
     return inside / (inside + left) if inside else 1.0
@@ -115,7 +115,15 @@ def _is_stage(module: nn.Module, inner: list[tuple[str, nn.Module]], layers: Lay
     if isinstance(module, nn.Sequential):
         return bool(inner)
     members = {member for part in module.modules() if isinstance(part, _LISTS) for member in part.children()}
+    if any(_is_attention_like(part, members, layers) for part in module.modules() if part is not module):
+        return False
     return 2 * sum(_layer_count(block, layers) for _, block in inner if block in members) > _layer_count(module, layers)
+
+
+def _is_attention_like(part: nn.Module, members: set[nn.Module], layers: Layers) -> bool:
+    """A part with layers of its own beside the lists. Then these hold a block's experts, and no blocks."""
+    own = sum(map(layers.manages, part.children()))
+    return own >= 4 and not any(part in member.modules() for member in members) and members.isdisjoint(part.modules())
 
 
 def _alike_siblings(parent: nn.Module, prefix: str, layers: Layers) -> _Found:
@@ -123,7 +131,7 @@ def _alike_siblings(parent: nn.Module, prefix: str, layers: Layers) -> _Found:
     hashes = {
         name: structure_hash(child, layers)
         for name, child in parent.named_children()
-        if _layer_count(child, layers) and not isinstance(child, _LISTS) and not _is_single_layer(child, layers)
+        if _layer_count(child, layers) and not isinstance(child, _LISTS) and not is_single_layer(child, layers)
     }
     counts = Counter(hashes.values())
     for name, child in parent.named_children():
@@ -133,8 +141,12 @@ def _alike_siblings(parent: nn.Module, prefix: str, layers: Layers) -> _Found:
             yield from _alike_siblings(child, f"{prefix}{name}.", layers)
 
 
-def _is_single_layer(module: nn.Module, layers: Layers) -> bool:
+def is_single_layer(module: nn.Module, layers: Layers) -> bool:
     return layers.manages(module) or (type(module).__module__.startswith("torch.") and not list(module.children()))
+
+
+def has_several_layers(module: nn.Module, layers: Layers) -> bool:
+    return _layer_count(module, layers) > 1
 
 
 def _layer_count(module: nn.Module, layers: Layers) -> int:

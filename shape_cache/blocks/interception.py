@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -75,3 +78,37 @@ def _places(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
 
 def _is_unhooked(module: nn.Module, forward: Any) -> bool:
     return isinstance(forward, Interceptor) or is_class_method(module, "forward", forward)
+
+
+# Threads that call one module share its interceptor, and each has routes of its own.
+_routes: ContextVar[dict[nn.Module, Route] | None] = ContextVar("routes", default=None)
+_interceptors: dict[nn.Module, Interceptor] = {}
+_active: list[dict[nn.Module, Route]] = []
+_lock = threading.Lock()
+
+
+def routed(routes: dict[nn.Module, Route]) -> contextlib.AbstractContextManager[None]:
+    """For the length of the `with` block, and for this thread."""
+    return _routed(routes) if routes else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _routed(routes: dict[nn.Module, Route]) -> Iterator[None]:
+    with _lock:
+        _interceptors.update({block: Interceptor(block, _route) for block in routes if block not in _interceptors})
+        _active.append(routes)
+    outer = _routes.get()
+    token = _routes.set(outer | routes if outer else routes)
+    try:
+        yield
+    finally:
+        _routes.reset(token)
+        with _lock:
+            _active[:] = [other for other in _active if other is not routes]
+            for block in set(routes).difference(*_active):
+                _interceptors.pop(block).remove()
+
+
+def _route(block: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    route = (_routes.get() or {}).get(block)
+    return forward(*args, **kwargs) if route is None else route(block, forward, args, kwargs)

@@ -1,9 +1,10 @@
-"""Walks nested arguments: tuples, lists, dicts and dataclasses."""
+"""Walks nested arguments: tuples, lists, dicts, dataclasses, and plain objects that hold tensors."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,6 +12,10 @@ import torch
 
 VALUES = (type(None), bool, int, float, str, torch.dtype)  # the leaves, tensors apart, that tell calls from each other
 _COMMON_LEAVES = frozenset({torch.Tensor, type(None), int})
+_UNUSUAL = (
+    *("__new__", "__call__", "__del__", "__getattr__", "__getattribute__", "__setattr__"),
+    *("__copy__", "__reduce__", "__reduce_ex__", "__getstate__"),
+)
 
 
 def leaves(value: Any, name: str = "") -> dict[str, Any]:
@@ -52,4 +57,24 @@ def items_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
         return value.items()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    return None
+    slots = _slots(type(value))
+    if slots is None:
+        return None
+    items = {**{name: getattr(value, name) for name in slots if hasattr(value, name)}, **getattr(value, "__dict__", {})}
+    is_holder = any(isinstance(item, torch.Tensor) for item in items.values()) and all(map(_is_data, items.values()))
+    return items.items() if is_holder else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(cls: type) -> tuple[str, ...] | None:
+    """None unless its objects are made, read and copied in the usual way."""
+    bases = cls.__mro__[:-1]
+    if not bases or any(name in vars(base) for base in bases for name in _UNUSUAL):
+        return None
+    named = (vars(base).get("__slots__", ()) for base in bases)
+    return tuple(name for names in named for name in ([names] if isinstance(names, str) else names) if name[:2] != "__")
+
+
+def _is_data(value: Any) -> bool:
+    items = value if type(value) in (tuple, list, torch.Size) else [value]
+    return all(isinstance(item, (torch.Tensor, torch.device, *VALUES)) for item in items)

@@ -1,30 +1,56 @@
-"""Finds the patches that would run inside a block's graph. Such a block runs eagerly, and the patch is named.
+"""Finds the foreign code that would run inside a block's graph. Such a block is compiled around it.
 
-They are not traced, because they read values that change with each step, and each change is a trace. Nor can
-they be opaque: one may return tensors of any shape, as token merging does.
+It is not traced, because it reads values that change with each step, and each change is a trace. Nor can
+it be opaque: a patch may return tensors of any shape, as token merging does.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Hashable
-from typing import Any
+import operator
+import re
+from collections.abc import Hashable, Iterable
+from types import FunctionType
+from typing import Any, NamedTuple
 
 from torch import nn
 
+from ..compiler.bindings.checklist import may_keep
 from ..compiler.modules import children, has_hooks, is_class_method, is_compiled
-from ..errors import Miss
+from ..errors import Obstacles, Obstructed
 from ..util.digest import nested_code, reached
-from .architecture import methods, parts
+from .architecture import is_piece, methods, parts
 from .host import Layers
 
 GROUPS = ("patches", "patches_replace")
 
 
-def refuse(found: list[str]) -> None:
-    if found:
-        raise Miss(f"a patch runs inside it ({', '.join(found[:4])})")
+class Finding(NamedTuple):
+    words: str
+    obstacles: Obstacles = Obstacles()
+
+    @classmethod
+    def of(cls, words: str, **kinds: str) -> Finding:
+        """`kinds` are the fields of its obstacles, with one name each."""
+        return cls(words, Obstacles(**{kind: frozenset[Any]([name]) for kind, name in kinds.items()}))
+
+
+def obstruction(found: list[Finding]) -> Obstructed | None:
+    words = ", ".join([*dict.fromkeys(finding.words for finding in found)][:4])
+    obstacles = functools.reduce(operator.or_, (finding.obstacles for finding in found), Obstacles())
+    return Obstructed(f"a patch runs inside it ({words})", obstacles) if found else None
+
+
+def refuse(found: list[Finding]) -> None:
+    if found and (cause := obstruction(found)):
+        raise cause
+
+
+def is_closure(value: Any) -> bool:
+    """Whether it is a function that holds more than code, such as tensors, a cache or the live options."""
+    cells = value.__closure__ if type(value) is FunctionType else None
+    return bool(cells) and set(value.__code__.co_freevars) != {"__class__"} and not may_keep(value)
 
 
 def listed_in(options: dict[str, Any]) -> list[tuple[str, Any]]:
@@ -42,15 +68,17 @@ def options_state(options: Any) -> Hashable:
     )
 
 
-def named_by_block(block: nn.Module, layers: Layers, listed: list[tuple[str, Any]]) -> list[str]:
+def named_by_block(block: nn.Module, layers: Layers, listed: list[tuple[str, Any]]) -> list[Finding]:
     """A patch in the options is inside if the block's code has its name. The others run between blocks."""
     if not listed:
         return []
     classes: set[type] = {type(part) for _, part in parts(block, layers) if not layers.manages(part)}
-    return [described(name, used) for name, used in listed if any(name in _texts(cls) for cls in classes)]
+    classes -= {type(block)} if is_piece(block) else set()  # its class has all the code of the whole block
+    inside = ((name, used) for name, used in listed if any(name in texts_of_class(cls) for cls in classes))
+    return [Finding.of(described(name, used), patches=name) for name, used in inside]
 
 
-def on_modules(block: nn.Module, forward: Any, layers: Layers) -> list[str]:
+def on_modules(block: nn.Module, forward: Any, layers: Layers) -> list[Finding]:
     found = []
     pending = [("", block)]
     for path, part in pending:
@@ -58,13 +86,15 @@ def on_modules(block: nn.Module, forward: Any, layers: Layers) -> list[str]:
             continue
         pending += [(f"{path}.{name}", child) for name, child in children(part) if not layers.manages(child)]
         if path and (has_hooks(part) or is_compiled(part)):  # the block's own hooks have run before it is called
-            found.append(f"{'a hook' if has_hooks(part) else 'torch.compile'} on {path[1:]}")
+            what = "a hook" if has_hooks(part) else "torch.compile"
+            found.append(Finding.of(f"{what} on {path[1:]}", paths=path[1:]))
         cls: type = type(part)
         state = vars(part)
         for name in sorted(_method_names(cls).intersection(state)):
             method = forward if (path, name) == ("", "forward") else state[name]
-            if not is_class_method(part, name, method):
-                found.append(described(f"a replaced {f'{path}.{name}'[1:]}", [method]))
+            if not (is_class_method(part, name, method) or method is None):
+                place = f"{path}.{name}"[1:]
+                found.append(Finding.of(described(f"a replaced {place}", [method]), paths=place))
     return found
 
 
@@ -73,13 +103,26 @@ def described(name: str, patches: Any) -> str:
     functions = patches.values() if isinstance(patches, dict) else patches
     functions = [function.func if isinstance(function, functools.partial) else function for function in functions]
     owners = (getattr(function, "__qualname__", type(function).__name__) for function in functions)
-    return f"{name} from {' and '.join(dict.fromkeys(owner.partition('.<locals>')[0] for owner in owners))}"
+    names = dict.fromkeys(owner.partition(".<locals>")[0].removesuffix(".__get__") for owner in owners)
+    packs = dict.fromkeys(filter(None, map(_pack_of, functions)))
+    return f"{name} from {' and '.join(names)}" + "".join(f" in {pack}" for pack in packs)
+
+
+def _pack_of(function: Any) -> str | None:
+    """The folder of the node pack or the extension that it comes from."""
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    found = re.search(r"[/\\](?:custom_nodes|extensions)[/\\]([^/\\]+)", code.co_filename) if code else None
+    return found[1] if found else None
+
+
+def texts_of(functions: Iterable[FunctionType]) -> frozenset[str]:
+    codes = (code for function in reached(functions) for code in nested_code(function.__code__))
+    return frozenset(constant for code in codes for constant in code.co_consts if isinstance(constant, str))
 
 
 @functools.lru_cache(maxsize=1024)
-def _texts(cls: type) -> frozenset[str]:
-    codes = (code for function in reached(methods(cls)) for code in nested_code(function.__code__))
-    return frozenset(constant for code in codes for constant in code.co_consts if isinstance(constant, str))
+def texts_of_class(cls: type) -> frozenset[str]:
+    return texts_of(methods(cls))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -7,13 +7,17 @@ from torch import Tensor, nn
 
 from ..compiler.modules import has_global_hooks
 from ..errors import Miss
+from ..quirks.argument_names import argument_of
 from .call import Call
 from .dense import is_too_broadcast
+from .patches import Finding, described, is_closure, refuse
 
 
 def check_call(call: Call, scope: str) -> None:
     """Raises Miss."""
     call.host.options.check(call.block, call.forward, call, scope)
+    closures = {argument_of(name): leaf for name, leaf in call.leaves.items() if is_closure(leaf)}
+    refuse([Finding.of(described(name, [function]), arguments=name) for name, function in closures.items()])
     if has_global_hooks():
         raise Miss("a patch runs inside it (a hook on all modules)")
     if any(isinstance(part, nn.Dropout) and part.training and part.p for part in call.block.modules()):

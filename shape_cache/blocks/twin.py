@@ -13,10 +13,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compiler.modules import is_class_method, mapped_copy, shallow_copy, unhooked_view, weightless_copy
-from ..errors import Miss
+from ..compiler.modules import (
+    is_class_method,
+    mapped_copy,
+    own_parameters,
+    set_parameters,
+    shallow_copy,
+    unhooked_view,
+    weightless_copy,
+)
+from .architecture import layers_read_by
 from .dense import own_weight
 from .host import Layers
+from .patches import Finding, refuse
 from .stand_ins import UNFUSED, HiddenWeight
 
 _HIDDEN = HiddenWeight()
@@ -42,14 +51,14 @@ class Twin:
         )
         _set_forward(self.module, block, forward)
 
-    def _stand_in(self, layer: nn.Module, path: str) -> nn.Module:
+    def _stand_in(self, layer: nn.Module, path: str, is_read: bool) -> nn.Module:
         cls = self._layers.stand_in(layer)
         is_patched = self._layers.is_patched(layer)
         if cls in UNFUSED and (is_patched or not self.fused_norms):
             cls = UNFUSED[cls]
             self.has_patched_norm |= is_patched
         if is_patched and not getattr(cls, "calls_layer", False):
-            raise Miss(f"a patch runs inside it (on {path}, whose arithmetic is in the graph)")
+            refuse([Finding.of(f"on {path}, whose arithmetic is in the graph", paths=path)])
         described = self._layers.described(layer)
         if not hasattr(cls, "calls_layer"):
             return weightless_copy(described, cls, weight=None, bias=None)
@@ -57,6 +66,11 @@ class Twin:
         bias = None if getattr(described, "bias", None) is None else _HIDDEN
         stand_in = weightless_copy(described, cls, weight=_HIDDEN, bias=bias, live_path=path)
         self._layers.disguise(stand_in, self._device)
+        if is_read:  # as it is stored, which is how the block's own code gets it
+            own = own_parameters(described)
+            for name in own:
+                vars(stand_in).pop(name, None)
+            set_parameters(stand_in, {name: None if it is None else self._resident(it) for name, it in own.items()})
         return stand_in
 
     def _resident(self, weight: Tensor) -> Tensor:
@@ -65,7 +79,7 @@ class Twin:
 
 def unpatched_copy(block: nn.Module, forward: Any, layers: Layers) -> nn.Module:
     """A block that computes with the live weights, but whose managed layers run no hook and no patch."""
-    copy = _copy(block, layers, lambda layer, _: unhooked_view(layer, layers.unpatched(layer)), lambda same: same)
+    copy = _copy(block, layers, lambda layer, *_: unhooked_view(layer, layers.unpatched(layer)), lambda same: same)
     _set_forward(copy, block, forward)
     return copy
 
@@ -73,13 +87,15 @@ def unpatched_copy(block: nn.Module, forward: Any, layers: Layers) -> nn.Module:
 def _copy(
     module: nn.Module,
     layers: Layers,
-    layer: Callable[[nn.Module, str], nn.Module],
+    layer: Callable[[nn.Module, str, bool], nn.Module],
     weight: Callable[[Tensor], Tensor],
     prefix: str = "",
 ) -> nn.Module:
     def child(name: str, part: nn.Module) -> nn.Module:
         path = prefix + name
-        return layer(part, path) if layers.manages(part) else _copy(part, layers, layer, weight, f"{path}.")
+        if layers.manages(part):
+            return layer(part, path, name in layers_read_by(type(module)))
+        return _copy(part, layers, layer, weight, f"{path}.")
 
     copy = mapped_copy(module, child, weight)
     for name in layers.hook_attributes:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Container
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..quirks.argument_names import dimension_words
 from .expressions import Expression, holds, sizes_in
@@ -44,10 +47,26 @@ class Shapes:
         return dimension_words(leaf, int(dimension), len(self.shape(leaf)))
 
 
+class Batched(NamedTuple):
+    """A size that follows the batch. It is written as `x`, `x:3` for another dimension, or `x*2` for a multiple."""
+
+    leaf: str
+    dimension: int = 0
+    factor: int = 1
+
+    def __str__(self) -> str:
+        return self.leaf + f":{self.dimension}" * bool(self.dimension) + f"*{self.factor}" * (self.factor > 1)
+
+    @classmethod
+    def parse(cls, text: str, leaves: Container[str]) -> Batched:
+        found = None if text in leaves else re.fullmatch(r"(.*?)(?::(\d+))?(?:\*(\d+))?", text)
+        return cls(found[1], int(found[2] or 0), int(found[3] or 1)) if found else cls(text)
+
+
 @dataclass(frozen=True)
 class Coverage:
     example: Shapes  # the call that was traced; `values` has only those that the graph depends on
-    unbacked: list[str]  # the leaves whose first dimension is the unbacked batch
+    unbacked: list[str]  # the sizes that are the unbacked batch, as `Batched` writes them
     conditions: list[Expression]  # all that tracing and Inductor assumed about the sizes
 
     def covers(self, call: Shapes) -> bool:
@@ -56,6 +75,10 @@ class Coverage:
     @property
     def indexes_in_32_bits(self) -> bool:
         return any(map(is_index_limit, self.conditions))
+
+    def is_batch_1(self, call: Shapes) -> bool:
+        leaf, dimension, _ = Batched.parse(self.unbacked[0], call.tensors) if self.unbacked else (None, 0, 1)
+        return call.sizes.get(f"{leaf}:{dimension}" if leaf else call.batch or "") == 1
 
     def takes_arguments(self, call: Shapes) -> bool:
         """Whether the call differs in its sizes at most."""

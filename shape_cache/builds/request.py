@@ -13,7 +13,7 @@ from ..cache.region import Region
 from ..compiler import Binding
 from ..compiler.environment import Ambient
 from ..compiler.packages import package_changes
-from ..errors import Miss, summary
+from ..errors import Miss, Obstructed, summary
 from .admitting import admit
 from .decision import Situation, Where, decide
 from .producing import Order, Product, produce
@@ -103,9 +103,12 @@ class Request:
         try:
             product = produce(order, self.sketch.frame, known=known)
         except Miss as miss:
-            if self.sketch.has_gaps:  # which may be the cause
+            if self.sketch.has_gaps and not isinstance(miss, Obstructed):  # which may be the cause
                 return self.leave_to_job(str(miss))
-            region.state.add_failed_trace(self, str(miss))
+            region.state.add_failed_trace(self, miss)
+            if isinstance(miss, Obstructed):
+                self.batch.failed.add(region.name)  # so its run does not count, and freeze lets the pieces be built
+                return self.batch.fail(f"{region.name} is built in pieces from the next job on: {summary(miss)}")
             return self.batch.fail(f"{region.name} cannot be built: {summary(miss)}")
         if not self.take(product):
             self.leave_to_job("what it reads changes while it is built")

@@ -9,7 +9,7 @@ import pickle
 import sys
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -17,12 +17,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..blocks.architecture import PIECE
 from ..blocks.interception import Interceptor
-from ..blocks.leaves import leaves
+from ..blocks.leaves import items_of
 from ..blocks.stand_ins import StandIn
 from ..compiler import Frame
 from ..compiler.bindings.outline import TensorOutline
 from ..compiler.identity import PLAIN, module_name
+from ..pieces.piece import piece_class
 
 _DATA = {*PLAIN, tuple, list, dict, set, frozenset, OrderedDict, defaultdict, torch.Size}
 
@@ -89,7 +91,7 @@ class _Writer(pickle.Pickler):
         parts = list(frame.block.modules())
         self._parts = set(map(id, parts))
         # The host's options and its layers' attributes lead to patches, LoRAs and the whole model.
-        hosts = leaves([options, *(vars(part) for part in parts if isinstance(part, StandIn))]).values()
+        hosts = _objects_in([options, *(vars(part) for part in parts if isinstance(part, StandIn))])
         self._hosts = {id(leaf) for leaf in hosts if not _is_own(leaf)}
 
     def persistent_id(self, value: Any) -> tuple[str, int] | None:
@@ -102,17 +104,20 @@ class _Writer(pickle.Pickler):
                 self.tensors.append(TensorOutline(kind, tuple(value.shape), value.stride(), value.dtype, value.device))
             return "tensor", self._places[id(value)]
         if isinstance(value, (type, FunctionType)):
-            is_carried = _is_importable(value)
+            is_carried = _is_importable(value) or PIECE in vars(value)
         elif isinstance(value, enum.Enum):
             is_carried = _is_importable(kind)
         elif isinstance(value, nn.Module):
             is_carried = id(value) in self._parts
         else:
             is_data = isinstance(value, (tuple, dict, BuiltinFunctionType, MethodType, functools.partial))
-            is_carried = is_data or (hasattr(value, "__dict__") and not isinstance(value, (Tensor, ModuleType)))
+            has_fields = hasattr(value, "__dict__") or items_of(value) is not None
+            is_carried = is_data or (has_fields and not isinstance(value, (Tensor, ModuleType)))
             is_carried &= id(value) not in self._hosts
         if is_carried:
-            if kind not in _BUILT_IN and not isinstance(value, type) and not _is_importable(kind):
+            kind, home, _ = vars(kind).get(PIECE, (kind, None, None))
+            is_known = kind in _BUILT_IN or isinstance(value, type) or _is_importable(kind)
+            if not is_known or (home and not _only_defines(home)):
                 self.obstacle = f"a worker cannot import its class {kind.__name__}"
             return None
         try:
@@ -122,11 +127,21 @@ class _Writer(pickle.Pickler):
         return "near", id(value)
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and PIECE in vars(value):
+            return piece_class, vars(value)[PIECE]
         # Not by its name, which on a twin leads to the attribute that holds this very method.
         return (_bound, (value.__func__, value.__self__)) if type(value) is MethodType else NotImplemented
 
 
 _BUILT_IN = (FunctionType, BuiltinFunctionType, MethodType, Interceptor)
+
+
+def _objects_in(value: Any) -> Iterator[Any]:
+    """All but the built-in containers."""
+    if not isinstance(value, (tuple, list, dict)):
+        yield value
+    for _, item in items_of(value) or ():
+        yield from _objects_in(item)
 
 
 def _bound(function: Any, owner: Any) -> Any:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ..buckets.coverage import Coverage, Shapes
 from ..compiler import Binding, Frame, Trace
+from ..errors import Miss, Obstructed
+from ..util.digest import digest, portable_code
 from ..util.recent import Recent
 
 _REMEMBERED_FAILURES = 64
@@ -41,6 +45,8 @@ class BuildState:
     losses: list[str] = field(default_factory=list)  # of workers that crashed, hung or ran out of memory, in a row
     failed_builds: list[FailedBuild] = field(default_factory=list)
     unusable: dict[str, str] = field(default_factory=dict)  # by id: why an intact bucket is not restored again
+    is_split: bool = False  # whether one of its blocks has run in pieces
+    obstructions: dict[str, Obstructed] = field(default_factory=dict)  # by the digest of a call's circumstances
     _failed_traces: Recent[Hashable, dict[Hashable, str]] = field(default_factory=lambda: Recent(_REMEMBERED_FAILURES))
 
     def failed_build(self, shapes: Shapes, frame: Callable[[], Frame]) -> str | None:
@@ -53,12 +59,36 @@ class BuildState:
 
     def failed_trace(self, call: Case, like: str | None = None) -> str | None:
         """`like` is the id of the bucket in whose manner it was traced."""
+        if like is None and (cause := self.obstruction(call)):
+            return str(cause)
         failures = self._failed_traces.get((call.circumstances, like), {}) if self._failed_traces else {}
         return next(iter(failures.values())) if len(failures) >= _FAILED_SHAPES else failures.get(call.signature)
 
-    def add_failed_trace(self, call: Case, reason: str, like: str | None = None) -> None:
+    def obstruction(self, call: Case, takes_any: bool = False) -> Obstructed | None:
+        """Why a trace of such a call has failed, at whichever size, if its pieces may fare better."""
+        known = self.obstructions
+        cause = known and (known.get(_name(call.circumstances)) or (takes_any and next(iter(known.values()))))
+        return copy.copy(cause) if isinstance(cause, Obstructed) else None
+
+    def add_failed_trace(self, call: Case, miss: Miss, like: str | None = None) -> None:
+        if isinstance(miss, Obstructed) and like is None:
+            latest = [*self.obstructions.items(), (_name(call.circumstances), copy.copy(miss))]
+            self.obstructions = dict(latest[-_REMEMBERED_FAILURES:])
+            return
         key = call.circumstances, like
-        self._failed_traces[key] = {**self._failed_traces.get(key, {}), call.signature: reason}
+        self._failed_traces[key] = {**self._failed_traces.get(key, {}), call.signature: str(miss)}
 
     def forget_failed_traces(self) -> None:
         self._failed_traces.clear()
+        self.obstructions = {}
+
+
+@functools.lru_cache(maxsize=_REMEMBERED_FAILURES)
+def _name(circumstances: Hashable) -> str:
+    return digest(_portable(circumstances))
+
+
+def _portable(value: Any) -> Any:
+    if isinstance(value, frozenset):
+        return sorted(digest(_portable(item)) for item in value)
+    return [*map(_portable, value)] if isinstance(value, tuple) else portable_code(value)

@@ -17,7 +17,7 @@ from ..buckets.header import Header, Key, install_of
 from ..compiler import Binding
 from ..compiler.environment import Ambient, for_threads
 from ..compiler.packages import package_changes
-from ..errors import summary
+from ..errors import Obstacles, Obstructed, Place, summary
 from ..settings import Policy, Settings
 from ..store import FORMAT, Blobs, Listing, Store, UnreadableBucket
 from ..store.notes import Notes
@@ -68,9 +68,12 @@ class ModelCache:
         region = self._regions.get((plan.id, ambient))
         if region is None:
             key = {**self.install_key(ambient), "region": plan.id, **ambient.state()}
-            region = self._regions.setdefault(
-                (plan.id, ambient), Region(plan.name, key, ambient.threads, is_block=plan.is_block)
-            )
+            region = Region(plan.name, key, ambient.threads, is_block=plan.is_block)
+            for name, (reason, places) in self.store.read_notes(self.plan.model_hash).obstructions.items():
+                if name.startswith(digest(key)):
+                    obstacles = Obstacles(places=frozenset(Place(*place) for place in places))
+                    region.state.obstructions[name.removeprefix(digest(key))] = Obstructed(reason, obstacles)
+            region = self._regions.setdefault((plan.id, ambient), region)
         return region
 
     @property
@@ -185,7 +188,9 @@ class ModelCache:
         hits: Counter[str] = Counter()
         for bucket in self.live_buckets():  # one may be live on several GPUs
             hits[bucket.header.id] += bucket.hits - bucket.saved_hits
-        regions = {self.policy.scope: len({id for (id, _), region in self._regions.copy().items() if region.is_block})}
+        blocks = (region for region in list(self._regions.values()) if region.is_block)
+        wanted = {region.key["region"] for region in blocks if region.buckets or not region.state.is_split}
+        regions = {self.policy.scope: len(wanted)}
         return Notes(
             self.plan.model_name,
             self.part,
@@ -206,6 +211,11 @@ class ModelCache:
                 known = [*used, *filter(None, [built])]
                 newer.built = {header.id: [digest(header.key), header.coverage.conditions] for header in known}
                 newer.doubted = [built.id] if built and built.id in self.unusable else []
+                newer.obstructions = {
+                    digest(region.key) + name: [str(cause), sorted(map(list, cause.obstacles.places))]
+                    for region in list(self._regions.values())
+                    for name, cause in region.state.obstructions.items()
+                }
                 notes.add(newer)
                 for bucket in buckets:
                     bucket.saved_hits = bucket.hits

@@ -21,6 +21,7 @@ class Frame:
     tensors: dict[str, Tensor]  # by leaf name
     names: dict[tuple[str, Any], str]  # ("args", 0) or ("kwargs", "x") -> the argument's name
     sizes: dict[str, int]  # as in `Shapes`
+    is_piece: bool = False
 
     @property
     def device(self) -> torch.device:

@@ -40,6 +40,14 @@ def unpatched_parameters(layer: nn.Module) -> dict[str, Any] | None:
     return parameters
 
 
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def set_parameters(copy: nn.Module, parameters: dict[str, Any]) -> None:
+    vars(copy)["_parameters"] = parameters
+
+
 def child_table(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
@@ -96,6 +104,16 @@ def mapped_copy(
     return copy
 
 
+def bare_copy(module: nn.Module, child: Callable[[str, nn.Module], nn.Module], data: Callable[[Any], Any]) -> nn.Module:
+    """With no hook and no replaced method, and with its children, weights and attributes passed through these."""
+    cls, copy = type(module), mapped_copy(module, child, data)
+    tables = {name: vars(copy)[name] for name in ("_modules", "_parameters", "_buffers")}
+    own = {name: value for name, value in vars(module).items() if not callable(getattr(cls, name, None))}
+    state = {name: data(value) for name, value in own.items() if name not in _EMPTY_MODULE}
+    object.__setattr__(copy, "__dict__", {**vars(nn.Module()), **state, **tables, "training": False})
+    return copy
+
+
 def weightless_copy(layer: nn.Module, cls: type[nn.Module], **attributes: Any) -> nn.Module:
     """An object of `cls` with the layer's configuration, and none of its weights, children or hooks."""
     copy = object.__new__(cls)
@@ -106,14 +124,14 @@ def weightless_copy(layer: nn.Module, cls: type[nn.Module], **attributes: Any) -
     return copy
 
 
-def unhooked_view(layer: nn.Module, attributes: dict[str, Any]) -> nn.Module:
-    """The layer with its class's forward, no hooks, and these attributes.
+def unhooked_view(layer: nn.Module, attributes: dict[str, Any], forward: Any = None) -> nn.Module:
+    """The layer with its class's forward or this one, no hooks, and these attributes.
 
     Not a copy: what a forward stores on the view, such as the place of a paged-in weight, is stored on the layer.
     """
     cls: Any = type(layer)
     view: nn.Module = object.__new__(_view_class(cls))
-    unhooked = {"forward": MethodType(cls.forward, view), "_forward_hooks": {}, "_forward_pre_hooks": {}}
+    unhooked = {"forward": forward or MethodType(cls.forward, view), "_forward_hooks": {}, "_forward_pre_hooks": {}}
     object.__setattr__(view, "_shown", {**attributes, **unhooked})
     object.__setattr__(view, "__dict__", vars(layer))
     return view

@@ -7,6 +7,7 @@ bucket can serve several traces, and a stored bucket can be plugged in with no c
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import logging
 import re
@@ -25,6 +26,7 @@ from ..buckets.coverage import Coverage, Shapes
 from ..buckets.trie import Step
 from ..errors import BuildFailed, Miss, summary
 from ..settings import Policy
+from . import batches
 from .bindings.binding import Binding
 from .bindings.checklist import Checklist
 from .bindings.guards import Guards, result_form
@@ -40,11 +42,12 @@ from .opaque import zeros
 from .programs.program import LateFailure, Program
 from .rewrites import KeepSizesSymbolic
 from .scratch import own_inductor_folder
-from .versions import mark_unbacked_batch, patched
+from .versions import patched
 
 log = logging.getLogger("shape_cache")
 
 _REWRITE = False  # each trace has its own copy of the globals that `_entry` reads
+_TIES: tuple[batches.Tie, ...] = ()
 _program: ContextVar[Runner | None] = ContextVar("program", default=None)
 _tracing = threading.RLock()  # torch's settings are process-wide in some versions
 _serial = itertools.count()
@@ -58,6 +61,9 @@ def _entry(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # Where the guards fail, Dynamo's run-only mode runs this as plain Python.
     if not torch.compiler.is_dynamo_compiling():
         return REJECTED
+    for (kind, key), factor, (batch_kind, batch_key) in _TIES:
+        given: Any = args, kwargs
+        torch._check(given[kind][key].size(0) == factor * given[batch_kind][batch_key].size(0))
     if _REWRITE:
         with KeepSizesSymbolic():
             return block.forward(*args, **kwargs)
@@ -135,12 +141,11 @@ class Trace:
             """A refusal ends the trace here, or Dynamo would run the block's bytecode up to the graph."""
             outcome.append(self._inspect(graph, inputs, frame, shapes, unbacked, build))
 
-        for name in unbacked:
-            mark_unbacked_batch(frame.tensors[name])
+        self._function.__globals__["_TIES"] = batches.mark(frame, unbacked)
         _mark_channels_static(frame)
         backend = _Backend(inspect)
         try:
-            with _settings(self._policy), tracing_alone():
+            with _settings(self._policy), tracing_alone(), batches.branching_on_sizes():
                 compiled = torch.compile(self._function, backend=backend, fullgraph=True, dynamic=self._policy.dynamic)
                 try:
                     if self._call(compiled, frame, None) is REJECTED:
@@ -151,7 +156,8 @@ class Trace:
             if isinstance(_cause(error), torch.OutOfMemoryError):
                 raise _cause(error) from None
             log.debug("Tracing failed", exc_info=True)
-            raise Miss(str(_cause(error)) if isinstance(_cause(error), Miss) else _trace_failure(error)) from None
+            cause = _cause(error)
+            raise (copy.copy(cause) if isinstance(cause, Miss) else _trace_failure(error)) from None
         finally:
             backend.inspect = None  # Dynamo keeps the backend, which must not keep the model
         if not outcome:
@@ -223,6 +229,8 @@ class Trace:
         build: bool,
     ) -> Built | BuildFailed | None:
         inspection.check_supported(graph, frame)
+        if frame.is_piece:
+            inspection.check_no_views_of_inputs(graph)
         check_no_python_effects(frame, self._scratch)
         self.overwrites = Overwrites.of(graph, frame)
         numbers = Numbers.of(graph, frame.device) if self._is_block else Numbers()
@@ -319,7 +327,7 @@ def _with_its_line(error: Exception) -> str:
     return f"{summary(error)}: {line.strip()[-240:]}" if line else summary(error)
 
 
-def _trace_failure(error: Exception) -> str:
+def _trace_failure(error: Exception) -> Miss:
     stack = "".join(traceback.format_list(getattr(error, "real_stack", None) or []))
     where = inspection.source_line(stack)
     cause = (
@@ -327,4 +335,4 @@ def _trace_failure(error: Exception) -> str:
         if "data-dependent" in str(error).lower()
         else summary(error)
     )
-    return f"torch cannot trace it as one graph ({cause}{f', at {where}' if where else ''})"
+    return inspection.refusal(f"torch cannot trace it as one graph ({cause}{f', at {where}' if where else ''})", stack)

@@ -28,9 +28,11 @@ def unbacked_obstacle(batch: int) -> str | None:
     return None
 
 
-def mark_unbacked_batch(tensor: torch.Tensor) -> None:
+def mark_unbacked_batch(tensor: torch.Tensor, dimension: int, factor: int) -> None:
+    bounds = {"min": factor, "max": factor * MAX_UNBACKED_BATCH}
+    name = "batch" if factor == 1 else f"{factor} batches"
     torch._dynamo.decorators.mark_unbacked(
-        tensor, 0, hint_override=tensor.shape[0], shape_id="batch", min=1, max=MAX_UNBACKED_BATCH
+        tensor, dimension, hint_override=tensor.shape[dimension], shape_id=name, **bounds
     )
 
 

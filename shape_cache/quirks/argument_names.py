@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-# At batch 1, a first dimension that is the batch looks like one that is broadcast over it. These
-# arguments are taken to be broadcast. A wrong guess, either way, costs one build at a larger batch.
-SHARED_BY_BATCH = frozenset({"freqs", "freqs_cis", "rotary_emb", "rope", "pos", "pos_emb"})
-
 _TEXT = frozenset({"txt", "context", "encoder_hidden_states"})
 _DIMENSIONS = {
     3: {1: "token count", 2: "feature width"},  # batch, tokens, features

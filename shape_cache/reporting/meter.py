@@ -7,10 +7,10 @@ import logging
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -46,6 +46,7 @@ class ModelCall:
     compiled: int = 0
     eager: int = 0
     waited: float = 0.0
+    observe: Callable[[], Any] | None = None  # gives what follows its batch
     was_eager_by_choice: bool = False  # in a call for which a bucket could have been used or built
 
 
@@ -101,6 +102,11 @@ class Meter:
         else:
             with self._lock:
                 self._record.compiled_calls += calls
+
+    def block_calls(self) -> int:
+        """So far, however they ran."""
+        record, call = self._record, self.current()
+        return record.compiled_calls + record.eager_calls + record.timed_calls + (call.compiled if call else 0)
 
     def count_eager(self) -> None:
         with self._lock:

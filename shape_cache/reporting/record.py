@@ -48,6 +48,7 @@ class RunRecord:
     compiled_calls: int = 0
     eager_calls: int = 0
     timed_calls: int = 0  # that ran eagerly only in order to be timed
+    in_pieces: bool = False  # whether a block was compiled around something that ran live
     chosen_share: float = 1.0  # of the blocks' weights, those that are in a region at all
     wait_seconds: float = 0.0
     compiled_seconds: float = 0.0  # in model calls whose blocks all ran compiled, less their waits
@@ -86,7 +87,8 @@ class RunRecord:
 
     def summary(self) -> str:
         """A few words for someone who has never heard of a guard or a symbol."""
-        return self._outcome() + (f"; {self._gain()}" if self.speed and self.state != "failed" else "")
+        pieces = "; a part of its blocks runs uncompiled" * (self.in_pieces and self._outcome().startswith("compiled"))
+        return self._outcome() + pieces + (f"; {self._gain()}" if self.speed and self.state != "failed" else "")
 
     def _gain(self) -> str:
         """No finer than a handful of timed calls can tell."""

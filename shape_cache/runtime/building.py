@@ -136,7 +136,7 @@ def _produced(run: Run, region: Region, call: Call, *, build: bool) -> Product:
             raise
         return future.result()
     except Miss as miss:
-        region.state.add_failed_trace(call, str(miss))
+        region.state.add_failed_trace(call, miss)
         raise
 
 

@@ -1,9 +1,10 @@
-"""The decision for each call of a block: an open lane, a live bucket, a stored one, a build, or eager."""
+"""The decision for each call of a block: an open lane, a live bucket, a stored one, a build, pieces, or eager."""
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch import nn
@@ -13,10 +14,12 @@ from ..blocks.discovery import RegionPlan
 from ..blocks.refusals import check_call
 from ..cache.region import Region
 from ..compiler import REJECTED
-from ..errors import Interrupted, Miss, Unrepeatable
+from ..errors import Frozen, Interrupted, Miss, Obstructed, Unrepeatable
 from ..timing.pacing import place_of
+from .around import Around
 from .building import build
 from .long_way import run_live
+from .ordering import enclosing
 from .paced import is_settled, paced
 from .quick_way import take_lane
 from .restoring import restore
@@ -30,19 +33,25 @@ def dispatch(
     forward: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    objection: str | None = None,
+    objection: Miss | None = None,
+    eager: Callable[[], Any] | None = None,
 ) -> Any:
-    """`objection` is the adapter's reason to run this block eagerly, if it has one."""
+    """`objection` is what the caller knows against compiling this block as a whole.
+
+    `eager` is given for a piece, and runs in the place of its `forward`. A piece that is Obstructed raises that.
+    """
+    if run.arounds and not eager and (around := run.arounds.get(_kind_of_call(run, block, args, kwargs))):
+        return _go_around(run, plan, block, around, forward, args, kwargs)
     step = run.meter.current()
     pace = step.case.paces.get(place_of(plan.id, args, kwargs)) if step and not objection else None
     if step is None or pace is None:
-        return _decide(run, plan, block, forward, args, kwargs, objection)
+        return _decide(run, plan, block, forward, args, kwargs, objection, eager)
     compiled = step.compiled
     if is_settled(run, step, pace):
-        result = _decide(run, plan, block, forward, args, kwargs, None)
+        result = _decide(run, plan, block, forward, args, kwargs, None, eager)
     else:
-        usual = functools.partial(_decide, run, plan, block, forward, args, kwargs, None)
-        result = paced(run, plan, block, step, pace, usual, lambda: forward(*args, **kwargs))
+        usual = functools.partial(_decide, run, plan, block, forward, args, kwargs, None, eager)
+        result = paced(run, plan, block, step, pace, usual, eager or (lambda: forward(*args, **kwargs)))
     run.meter.paced[pace] += step.compiled - compiled
     return result
 
@@ -54,9 +63,10 @@ def _decide(
     forward: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    objection: str | None,
+    objection: Miss | None,
+    eager: Callable[[], Any] | None,
 ) -> Any:
-    region = call = finish = None
+    region = call = finish = around = None
     try:
         lanes = None if objection else run.lanes.get(plan.id)
         if lanes and (result := take_lane(run, lanes, block, forward, args, kwargs)) is not REJECTED:
@@ -64,31 +74,73 @@ def _decide(
         call = Call(run.model.host, block, forward, args, kwargs)
         region = run.region(plan, call)
         if objection:
-            raise Miss(objection)
+            raise copy.copy(objection)  # its traceback would keep the call
         return serve(run, region, call)
     except Exception as error:
         if isinstance(error, Unrepeatable) or run.model.host.process.must_raise(error):
             raise
-        run.misses.missed(plan.name, error, region, call)
-        finish = error.finish if isinstance(error, Interrupted) else None
+        if isinstance(error, Obstructed) and region and run.settings.scope == "blocks":
+            region.state.is_split = True
+            if eager:
+                raise
+            around = run.arounds[_kind_of_call(run, block, args, kwargs)] = Around(run, block, error, dispatch)
+        else:
+            run.misses.missed(plan.name, error, region, call)
+            finish = error.finish if isinstance(error, Interrupted) else None
     if finish:
         return finish()
     call = None  # it may hold copies of the arguments
     try:
-        return forward(*args, **kwargs)
-    except Exception:
-        if region:
+        if around:
+            return _go_around(run, plan, block, around, forward, args, kwargs)
+        return eager() if eager else forward(*args, **kwargs)
+    except Exception as error:
+        if region and not run.model.host.process.must_raise(error):
             region.state.forget_failed_traces()  # the call itself was wrong, which says nothing about the block
         raise
 
 
+def _go_around(
+    run: Run, plan: RegionPlan, block: nn.Module, around: Around, forward: Any, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """Each of its pieces counts as a call. With none, the block has run uncompiled."""
+    if not plan.paths:  # a part of a block, for which that block answers
+        return around(forward, args, kwargs)
+    before, token = run.meter.block_calls(), enclosing.set((block, args, kwargs))
+    try:
+        result = around(forward, args, kwargs)
+    finally:
+        enclosing.reset(token)
+    if run.meter.block_calls() == before:
+        run.misses.missed(plan.name, Miss(around.reason))
+    else:
+        run.record.in_pieces = True
+        run.record.note(f"{plan.name} is compiled in pieces, around what cannot be: {around.reason}.")
+    return result
+
+
+def _kind_of_call(run: Run, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    """A block may be obstructed in only some of a step's calls."""
+    options = run.model.host.options
+    given = kwargs.get(options.argument or "")
+    return block, options.state(given) if isinstance(given, dict) else None, *map(type, (*args, *kwargs.values()))
+
+
 def serve(run: Run, region: Region, call: Call) -> Any:
     """The long way. Raises Miss."""
-    run.setbacks.recall_frozen_miss(region, call)
-    check_call(call, run.settings.scope)
-    with run.setbacks.remembering(region, call):
-        result = run_live(run, region, call)
-        return _run_cold(run, region, call) if result is REJECTED else result
+    try:
+        if not region.state.is_split:
+            run.setbacks.recall_frozen_miss(region, call)
+        check_call(call, run.settings.scope)
+        with run.setbacks.remembering(region, call):
+            result = run_live(run, region, call)
+            return _run_cold(run, region, call) if result is REJECTED else result
+    except Miss as miss:
+        # A frozen model cannot find out what obstructs a call, so it tries the pieces that it has.
+        takes_any = isinstance(miss, Frozen) and not region.buckets
+        if not isinstance(miss, (Interrupted, Obstructed)) and (cause := region.state.obstruction(call, takes_any)):
+            raise cause from None
+        raise
 
 
 def _run_cold(run: Run, region: Region, call: Call) -> Any:

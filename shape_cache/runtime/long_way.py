@@ -66,7 +66,9 @@ def _use(run: Run, region: Region, bucket: Bucket, program: Program, way: Way, c
         if shared := [other for other, its in call.tensors.items() if its is not tensor and overlap(tensor, its)]:
             raise Miss(f"it overwrites {name}, which shares memory with {shared[0]}")
     # An unbacked graph was traced as if the batch were not 1, so batch 1 gets a check of its own.
-    is_checked = (call.batch == 1) in bucket.verified or bucket in run.setbacks.unverified_buckets
+    is_checked = (
+        bucket.header.coverage.is_batch_1(call.shapes) in bucket.verified or bucket in run.setbacks.unverified_buckets
+    )
     # A weight is compared with the host's instead.
     if region.is_block and not is_checked and (run.settings.verify or run.model.doubts(bucket.header)):
         _verify(run, region, bucket, program, way, call)
@@ -134,7 +136,7 @@ def _verify(run: Run, region: Region, bucket: Bucket, program: Program, way: Way
         raise Miss(explained(run, region, bucket, call, error)) from None
     if difference:
         raise Miss(retire(run, region, bucket, difference))
-    bucket.verified.add(call.batch == 1)
+    bucket.verified.add(bucket.header.coverage.is_batch_1(call.shapes))
 
 
 def _execute(way: Way, call: Call, runner: Runner) -> Any:

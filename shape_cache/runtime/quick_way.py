@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from ..blocks.architecture import is_piece
 from ..blocks.call import Call
 from ..blocks.host.options import Visit
 from ..blocks.quick import Quick
@@ -109,7 +110,9 @@ def keeping_watches(run: Run, watched: Watched) -> Iterator[None]:
     finally:
         run.watched = Watched()
         watched.clear()
-        watched.update({lane.shortcut: lane.blocks for lanes in run.lanes.values() for lane in lanes})
+        lanes = (lane for lanes in run.lanes.values() for lane in lanes)
+        watched.update({lane.shortcut: lane.blocks for lane in lanes if not is_piece(next(iter(lane.blocks), None))})
+        run.arounds.clear()
         run.lanes.clear()  # the host may want to free the blocks before the job ends
 
 

@@ -75,6 +75,6 @@ def _trace_like(run: Run, region: Region, call: Call, header: Header) -> None:
         with run.meter.doing("restoring", region):
             trace.record(frame, example.shapes, header.coverage.unbacked, build=False)
     except Miss as miss:  # the bucket's sizes or its unbacked batch may be the cause, which a build does not share
-        region.state.add_failed_trace(call, str(miss), header.id)
+        region.state.add_failed_trace(call, miss, header.id)
         return
     region.add_trace(trace)

@@ -43,6 +43,7 @@ class Run:
         self.store = StoreView(model, record.note)
         self.setbacks = Setbacks()
         self.lanes: dict[str, list[Lane]] = {}  # by the region's id
+        self.arounds: dict[Hashable, Any] = {}  # by block and kind of call, those that run in pieces
         self.watched = Watched()  # by an earlier pass, until a lane takes them
         self.may_choose_eager = not warming and self.settings.on_miss == "eager"
         self.counts = True  # towards `warmup_runs`
@@ -139,6 +140,7 @@ class Run:
             )
             record.note(f"Nothing was compiled: {idle}.")
         self.lanes.clear()
+        self.arounds.clear()
         self.meter.read_clocks()
         for bucket in () if succeeded else self.model.live_buckets():
             if bucket.unsaved and bucket not in self.setbacks.failed_buckets:  # it ended between a build and its use

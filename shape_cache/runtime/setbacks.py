@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator
 
 from ..blocks.call import Call
 from ..cache.region import Bucket, Region
-from ..errors import Frozen, Miss, NotWarm, Queued
+from ..errors import Frozen, Miss, NotWarm, Obstructed, Queued
 
 
 class Setbacks:
@@ -35,7 +35,7 @@ class Setbacks:
             raise
 
     def remember(self, region: Region, call: Call, error: Exception) -> None:
-        if isinstance(error, Miss):
+        if isinstance(error, Miss) and not isinstance(error, Obstructed):
             kind = type(error) if isinstance(error, (NotWarm, Queued)) else Miss
             self._misses[id(call.block), call.signature] = kind, str(error)
         if isinstance(error, Frozen) and not region.covering(call):

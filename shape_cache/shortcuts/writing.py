@@ -13,7 +13,7 @@ from torch import Tensor
 from ..blocks.architecture import parts
 from ..blocks.call import Call
 from ..blocks.stock import Place
-from ..compiler.bindings.binding import Binding
+from ..compiler.bindings.binding import Binding, assembled
 from ..compiler.identity import Unnameable
 from ..compiler.loading import load
 from ..compiler.modules import GLOBAL_HOOKS, is_class_method
@@ -112,6 +112,9 @@ def _leaving(code: Code, binding: Binding, given: list[str]) -> list[str]:
         kind, content = form
         if kind in ("tuple", "list"):
             return written(map(result, content)) if kind == "tuple" else f"[{', '.join(map(result, content))}]"
+        if kind == "object":
+            fields = ", ".join(f"{name!r}: {result(item)}" for name, item in content[2].items())
+            return f"{code.constant(assembled)}({content[0]!r}, {content[1]!r}, {{{fields}}})"
         if kind == "output" and content not in overwrites.returned:
             return f"outputs[{int(content)}]"
         if kind == "none":

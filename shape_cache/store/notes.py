@@ -23,6 +23,8 @@ class Notes:
     built: dict[str, list[Any]] = field(default_factory=dict)
     doubted: list[str] = field(default_factory=list)  # the ids of buckets that failed verification on some machine
     in_job: dict[str, str] = field(default_factory=dict)  # by the digest of a region's key, why no worker can build it
+    # By that digest and one of a call's circumstances: why its trace failed, and the places, as [file, line, callee].
+    obstructions: dict[str, list[Any]] = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, data: Any) -> Notes:
@@ -40,6 +42,7 @@ class Notes:
         notes.built = {id: item for id, item in notes.built.items() if _has_types(item, str, list)}
         notes.doubted = [id for id in notes.doubted if isinstance(id, str)]
         notes.in_job = {name: why for name, why in notes.in_job.items() if isinstance(why, str)}
+        notes.obstructions = {name: item for name, item in notes.obstructions.items() if _is_obstruction(item)}
         notes.used_at = notes.used_at if 0 <= notes.used_at < 2**40 else 0.0
         return notes
 
@@ -55,6 +58,7 @@ class Notes:
             self.hits[id] = self.hits.get(id, 0) + count
         older = {id: item for id, item in self.built.items() if id not in newer.built}
         self.built = dict([*older.items(), *newer.built.items()][-_KEPT_BUCKETS:])
+        self.obstructions = dict([*(self.obstructions | newer.obstructions).items()][-_KEPT_BUCKETS:])
         self.doubted = list(dict.fromkeys([*self.doubted, *newer.doubted]))[-_KEPT_BUCKETS:]
 
     def forget(self, id: str) -> bool:
@@ -64,6 +68,10 @@ class Notes:
 
 def _has_types(values: Any, *types: type) -> bool:
     return isinstance(values, list) and tuple(map(type, values)) == types
+
+
+def _is_obstruction(item: Any) -> bool:
+    return _has_types(item, str, list) and all(_has_types(place, str, int, str) for place in item[1])
 
 
 def _is_verdict(values: Any) -> bool:

@@ -1,7 +1,6 @@
 """Prints a row for each workflow of each network, and then the counts."""
 
 import argparse
-import json
 import sys
 
 from support.hosts import find_comfyui
@@ -18,15 +17,22 @@ def main():
     parser.add_argument("--part", default="1/1", help="such as 1/2, for the first of two processes")
     options = parser.parse_args()
     speed_up()
+    import logging, os
+    if os.environ.get("DBG"): logging.basicConfig(stream=sys.stdout); logging.getLogger("shape_cache").setLevel(10)
     set_up(find_comfyui() or sys.exit("No ComfyUI was found. Set COMFYUI_PATH."), inductor=options.inductor)
     part, parts = map(int, options.part.split("/"))
     for name in (options.names or list(NETWORKS))[part - 1 :: parts]:
         try:
             for row in survey(name):
-                print(f"{row.network} | {row.workflow} | {row.verdict} {row.share:.0%} | {row.builds} builds | {row.error:.0e}", flush=True)
+                print(
+                    f"{row.network} | {row.workflow} | {row.verdict} {row.share:.0%} | {row.builds} builds | {row.error:.0e}",
+                    flush=True,
+                )
                 print(*(f"    {reason}\n" for reason in row.reasons), sep="", end="", flush=True)
-        except Exception as error:
-            import traceback; traceback.print_exc(file=sys.stdout)
+        except Exception:
+            import traceback
+
+            traceback.print_exc(file=sys.stdout)
 
 
 main()

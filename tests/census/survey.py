@@ -12,7 +12,7 @@ WARM_UP = Job()
 LATER = (
     Job(guidance=3.0),
     Job(height=16, width=20, frames=4, tokens=18),
-    Job(batch=2, height=8, width=24, frames=5, tokens=7, guidance=3.0),
+    Job(batch=2, height=24, width=16, frames=5, tokens=7, guidance=3.0),
 )
 
 
@@ -57,6 +57,10 @@ def _jobs(network, patcher, workflow, store):
         result = sample(network, compiled, workflow, job)
         records += engine.end(succeeded=True)
         errors.append(relative_error(result, sample(network, patcher, workflow, job)))
-    reasons = list(dict.fromkeys(reason for record in records for reason in record.reasons if "Freeze is on, but this" not in reason))
+    reasons = list(
+        dict.fromkeys(
+            reason for record in records for reason in record.reasons if "Freeze is on, but this" not in reason
+        )
+    )
     share = min((record.compiled_share for record in records), default=0.0)
     return sum(record.built for record in records), share, max(errors), reasons

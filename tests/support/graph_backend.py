@@ -56,7 +56,9 @@ def _function(graph, node):
     target = node.target
     if node.op == "get_attr":
         return functools.partial(lambda value: value, getattr(graph, target))
-    return (lambda first, *args, **kwargs: getattr(first, target)(*args, **kwargs)) if node.op == "call_method" else target
+    return (
+        (lambda first, *args, **kwargs: getattr(first, target)(*args, **kwargs)) if node.op == "call_method" else target
+    )
 
 
 def _step(function, given, *values):

@@ -39,6 +39,10 @@ class Options:
         """A block's keyword arguments, with one spelling for those that mean the same."""
         return kwargs
 
+    def for_a_probe(self, name: str, value: Any) -> Any:
+        """An argument of the whole model, without what would make an extra call of it change anything."""
+        return value
+
     def check(self, block: nn.Module, forward: Any, arguments: Arguments, scope: str) -> None:
         """Raises Miss to run a call eagerly, or the host's cancel. A call that takes a shortcut is not asked about."""
 

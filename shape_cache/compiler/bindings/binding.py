@@ -21,6 +21,7 @@ from ...store import Blobs
 from ..frame import REJECTED, Frame, Runner
 from ..graph.effects import Overwrites
 from ..graph.inspection import readable
+from ..identity import find_module
 from .checklist import ROOTS, STEPS, TESTS, Checklist, picker
 
 VERSION = 1  # another is ignored, and the bucket is restored by a trace
@@ -121,9 +122,19 @@ def _numbered(blobs: Blobs) -> list[tuple[int, str]]:
     return sorted(((int(found[1] or 0), name) for name in blobs if (found := _NAME.fullmatch(name))), reverse=True)
 
 
+def assembled(module: str, name: str, fields: dict[str, Any]) -> Any:
+    """A dataclass, whose constructor has run in the trace."""
+    made = object.__new__(getattr(find_module(module), name))
+    vars(made).update(fields)
+    return made
+
+
 def _result(form: Any, outputs: Sequence[Any], frame: Frame) -> Any:
     kind, content = form
     if kind in ("tuple", "list"):
         items = [_result(item, outputs, frame) for item in content]
         return tuple(items) if kind == "tuple" else items
+    if kind == "object":
+        module, name, fields = content
+        return assembled(module, name, {field: _result(item, outputs, frame) for field, item in fields.items()})
     return None if kind == "none" else outputs[content] if kind == "output" else frame.tensors[content]

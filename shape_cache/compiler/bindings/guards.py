@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import builtins
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,7 +25,7 @@ from ...util.digest import nested_code
 from ..frame import Frame
 from ..graph.effects import Overwrites
 from ..graph.inspection import placeholders
-from ..identity import PLAIN, Unnameable, module_name
+from ..identity import PLAIN, Unnameable, find_module, module_name
 from ..modules import is_blank
 from ..versions import guard_parts
 from .binding import VERSION, Binding
@@ -121,6 +122,13 @@ def result_form(result: Any, outputs: Sequence[Any], frame: Frame) -> Any:
     """How the block's result is made of the graph's outputs. Raises Unnameable."""
     if type(result) in (tuple, list):
         return [type(result).__name__, [result_form(item, outputs, frame) for item in result]]
+    if dataclasses.is_dataclass(result) and hasattr(result, "__dict__"):
+        place = [module_name(type(result).__module__), type(result).__qualname__]
+        if getattr(find_module(place[0]), place[1], None) is type(result):
+            return [
+                "object",
+                [*place, {name: result_form(item, outputs, frame) for name, item in vars(result).items()}],
+            ]
     found: list[Any] = [["output", index] for index, output in enumerate(outputs) if output is result]
     found += [["argument", name] for name, tensor in frame.tensors.items() if tensor is result]
     if result is not None and len(found) != 1:
@@ -252,7 +260,7 @@ class _Writer:
                 return slot
         elif isinstance(value, type):
             return self._step(self._step(0, "module", module_name(value.__module__)), "attribute", value.__qualname__)
-        elif isinstance(value, (bool, ModuleType)):
+        elif isinstance(value, (bool, tuple, ModuleType)):
             raise _Fixed
         raise Unnameable(f"a global {type(value).__name__}")
 

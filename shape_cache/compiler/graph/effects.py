@@ -6,6 +6,7 @@ returns each such argument last, or else its new value, which is then copied in.
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from torch import Tensor, fx
 
 from ...errors import Miss
 from ..frame import Frame
-from .inspection import input_name, placeholders, readable, value_of
+from .inspection import input_name, placeholders, readable, refusal, value_of
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,9 @@ class Overwrites:
         for index, value in zip(self.inputs, results[count:], strict=True):
             if value is not inputs[index]:
                 inputs[index].copy_(value)
-        return [inputs[self.returned[out]] if out in self.returned else results[out] for out in range(count)]
+        # One that is an input, as `contiguous` gives, must not be taken for the tensor that the input is a copy of.
+        own = [it[...] if isinstance(it, Tensor) and any(it is given for given in inputs) else it for it in results]
+        return [inputs[self.returned[out]] if out in self.returned else own[out] for out in range(count)]
 
 
 def _output(graph: fx.GraphModule) -> Any:
@@ -82,4 +85,5 @@ def check_no_python_effects(frame: Frame, scratch: str | None) -> None:
             if name is None or name != scratch:
                 attributes = list(effects.store_attr_mutations.get(variable, ()))
                 changed = readable(".".join([name or "a global", *attributes[:1]]))
-                raise Miss(f"it changes {changed} when it runs")
+                stacks = getattr(effects, "mutation_user_stacks", {}).get(variable, [[]])
+                raise refusal(f"it changes {changed} when it runs", "".join(traceback.format_list(stacks[0])))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 import sys
 from collections.abc import Mapping
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from ...buckets.trie import Step
-from ...errors import Miss
+from ...errors import Miss, Obstacles, Obstructed, Place
 from ...util.digest import digest
 from ..devices import portable
 from ..frame import Frame
@@ -22,7 +23,7 @@ from ..opaque import ATTENTION, site_of
 from ..versions import GUARDS_BOUND_METHODS
 
 _LIBRARY_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
-_STACK_LINE = re.compile(r'File "(.+?)", line (\d+)')
+_STACK_FRAME = re.compile(r'File "(.+?)", line (\d+), in (\S+)')
 _VERSIONED_PACKAGES = frozenset({"torch", "torchvision", "einops", "builtins", "math", "operator", "_operator"})
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -45,10 +46,30 @@ def readable(name: str) -> str:
 
 def source_line(stack: str) -> str:
     """The model's innermost line in a stack trace, without the folders of this install."""
-    for file, line in reversed(_STACK_LINE.findall(stack)):
-        if not file.startswith(tuple(folder + PurePath("/").root for folder in _LIBRARY_FOLDERS)):
-            return f"{'/'.join(PurePath(file).parts[-2:])}:{line}"
+    for file, line, _ in reversed(_STACK_FRAME.findall(stack)):
+        if not _is_library(file):
+            return f"{short_file(file)}:{line}"
     return ""
+
+
+def short_file(file: str) -> str:
+    return "/".join(PurePath(file).parts[-2:])
+
+
+def refusal(reason: str, stack: str) -> Miss:
+    """With the model's lines that led to it, if the stack trace has any."""
+    frames = _STACK_FRAME.findall(stack)
+    callees = [*(name for _, _, name in frames[1:]), ""]
+    places = frozenset(
+        Place(short_file(file), int(line), callee)
+        for (file, line, _), callee in zip(frames, callees, strict=False)
+        if not _is_library(file)
+    )
+    return Obstructed(reason, Obstacles(places=places)) if places else Miss(reason)
+
+
+def _is_library(file: str) -> bool:
+    return file.startswith(tuple(folder + os.sep for folder in _LIBRARY_FOLDERS))
 
 
 def steps(graph: fx.GraphModule) -> list[Step]:
@@ -88,10 +109,19 @@ def check_supported(graph: fx.GraphModule, frame: Frame) -> None:
             name = readable(input_name(node, frame) or node.name)
             raise Miss(f"{name} is a {type(value).__name__}, which a build cannot take")
         if node.op.startswith("call_") and _operation(node).startswith("triton_kernel_wrapper"):
-            raise Miss("it launches a Triton kernel of its own outside a custom op")
+            raise refusal("it launches a Triton kernel of its own outside a custom op", node.stack_trace or "")
         if node.op.startswith("call_") and _operation(node).startswith("squeeze") and _may_squeeze_unbacked(node):
             # Torch takes an unbacked size not to be 1, so at batch 1 the graph would keep the dimension.
             raise Miss(f"it squeezes the batch dimension ({source_line(node.stack_trace or '')})")
+
+
+def check_no_views_of_inputs(graph: fx.GraphModule) -> None:
+    """For a piece. Its input may be a copy, and later statements may write to the view or to the original."""
+    inputs = [value for value in map(value_of, placeholders(graph)) if isinstance(value, Tensor)]
+    for node in graph.graph.output_node().all_input_nodes:
+        value = value_of(node)
+        if isinstance(value, Tensor) and any(it is not value and torch._C._is_alias_of(it, value) for it in inputs):
+            raise refusal("it gives a view of its input", node.stack_trace or "")
 
 
 def _may_squeeze_unbacked(node: fx.Node) -> bool:
@@ -140,7 +170,10 @@ class _Describer:
         elif node.op in ("get_attr", "call_module"):
             target = self._constant(fx.graph_module._get_attr(graph, target))
         args = tuple(... if place == self._numbers.get(node) else item for place, item in enumerate(node.args))
-        return [node.op, *map(self._value, (target, args, node.kwargs, value_of(node)))]
+        try:
+            return [node.op, *map(self._value, (target, args, node.kwargs, value_of(node)))]
+        except Miss as miss:
+            raise refusal(str(miss), node.stack_trace or "") from None
 
     def _constant(self, value: Any) -> Any:
         if isinstance(value, fx.GraphModule):

@@ -64,6 +64,9 @@ class DiffusersOptions(Options):
         empty = [name for name, value in kwargs.items() if name.endswith("attention_kwargs") and value == {}]
         return kwargs | dict.fromkeys(empty)
 
+    def for_a_probe(self, name: str, value: Any) -> Any:
+        return None if name.endswith("attention_kwargs") else value  # the model would scale its LoRAs by it
+
     def code_of_calls(self) -> list[stock.Place]:
         return [(nn.functional, "linear")]
 
