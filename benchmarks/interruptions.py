@@ -41,7 +41,7 @@ def main():
     options = parser.parse_args()
     for name, measure in ("A job", jobs_wait), ("Cancel", cancels_wait):
         with new_server(options) as server:
-            model = small("unknown", dtype=options.dtype)
+            model = small("unlisted", dtype=options.dtype)
             timed(server, workflow(model))
             waits = [wait for delay in DELAYS if (wait := measure(server, model, delay)) is not None]
         print(f"{name} waited at most {max(waits):.2f} s, in {len(waits)} builds:", *(f"{wait:.2f}" for wait in waits))

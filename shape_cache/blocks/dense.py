@@ -26,6 +26,8 @@ def standard_alias(tensor: Tensor) -> Tensor:
     Dynamo guards on strides (those of size-1 dimensions too), on the storage offset, and on whether a
     tensor was made in inference mode. None of these may split a bucket.
     """
+    if tensor.is_meta:
+        return tensor.new_empty(tensor.shape)
     tensor = dense(tensor)
     # A slice is a storage of its own on the same memory. Dynamo takes two tensors on one storage for overwritten.
     storage = tensor.untyped_storage()[int(tensor.storage_offset()) * tensor.element_size() :]

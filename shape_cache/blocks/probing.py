@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import logging
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from copy import copy as shallow_copy
 from types import FunctionType, MethodType
@@ -30,7 +31,7 @@ log = logging.getLogger("shape_cache")
 
 # By block, leaf and dimension: how many times the batch a size is.
 Observation = dict[nn.Module, dict[str, dict[int, int]]]
-_DEPTH = 5  # to which a model's settings and arguments are copied
+_DEPTH = 8  # to which a model's settings and arguments are copied
 
 
 class _Seen(BaseException):
@@ -90,13 +91,17 @@ class _Probe:
         return self._shapes
 
     def _argument(self, name: str, value: Any) -> Any:
-        def repeated(_: str, leaf: Any) -> Any:
-            return torch.cat([leaf] * self._batch) if type(leaf) is Tensor and leaf.shape[:1] == (1,) else leaf
+        is_options = name == self._host.options.argument and isinstance(value, dict)
 
-        value = self._host.options.for_a_probe(name, value)
-        if name == self._host.options.argument and isinstance(value, dict):
+        def repeated(_: str, leaf: Any) -> Any:
+            if type(leaf) is not Tensor or leaf.shape[:1] != (1,):
+                return leaf
+            wide = leaf.expand(self._batch, *leaf.shape[1:])
+            return wide if is_options else wide.clone(memory_format=torch.contiguous_format)  # those may be large
+
+        if is_options:
             value = {key: item for key, item in value.items() if not _holds(item, Callable, _DEPTH)}
-            return self._data(value, _DEPTH)
+        value = self._host.options.for_a_probe(name, value)
         return map_leaves(self._data(value, _DEPTH), name, repeated)
 
     def _module(self, module: nn.Module, path: str) -> nn.Module:
@@ -106,30 +111,35 @@ class _Probe:
             is_known = layers.stand_in(module) is not StandIn and layer_kind(described) is not StandIn
             zeros = functools.partial(_zeros_from, described) if is_known else None
             return unhooked_view(module, layers.unpatched(module), zeros)
+        copy = bare_copy(module, lambda name, child: self._module(child, f"{path}.{name}".lstrip(".")), self._setting)
         if path in self._paths:
-            return unhooked_view(module, {}, functools.partial(self._block, path, module))
-        return bare_copy(
-            module,
-            lambda name, child: self._module(child, f"{path}.{name}".lstrip(".")),
-            lambda value: self._data(value, _DEPTH, keeps_tensors=False),
-        )
+            vars(copy)["forward"] = functools.partial(self._block, path, weakref.ref(copy))
+        return copy
 
-    def _data(self, value: Any, depth: int, *, keeps_tensors: bool = True) -> Any:
-        """Containers and objects are copied. Without `keeps_tensors`, an object with one is left out as a cache."""
+    def _setting(self, value: Any) -> Any:
+        """What holds tensors further down is taken for a cache, and left empty."""
+        if isinstance(value, Tensor) or not _holds(value, Tensor, _DEPTH):
+            return self._data(value, _DEPTH)
+        if type(value) in (list, tuple) and all(isinstance(item, Tensor) for item in value):
+            return self._data(value, _DEPTH)
+        return type(value)() if type(value) in (list, dict) else None
+
+    def _data(self, value: Any, depth: int) -> Any:
+        """Containers and objects are copied."""
         if isinstance(value, Tensor):
             return self._sandbox.protect(value)
         if type(value) in PLAIN or isinstance(value, (type, FunctionType, functools.partial)):
             return value
         if not depth or isinstance(value, (nn.Module, MethodType)):
             return None
-        inner = functools.partial(self._data, depth=depth - 1, keeps_tensors=keeps_tensors)
+        inner = functools.partial(self._data, depth=depth - 1)
         if type(value) in (list, tuple, set):
             return type(value)(map(inner, value))
         if type(value) is dict:
             return {key: inner(item) for key, item in value.items()}
         if isinstance(value, (dict, tuple)) or not hasattr(value, "__dict__"):
             return shallow_copy(value) if isinstance(value, dict) else value
-        if hasattr(value, "__del__") or (not keeps_tensors and _holds(value, Tensor, depth)):
+        if hasattr(value, "__del__"):
             return None
         try:
             copy = object.__new__(type(value))
@@ -138,7 +148,8 @@ class _Probe:
         vars(copy).update(inner(vars(value)))
         return copy
 
-    def _block(self, path: str, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def _block(self, path: str, reference: Any, /, *args: Any, **kwargs: Any) -> Any:
+        block = reference()  # a cycle would hold the model's weights until the next collection
         call = Call(self._host, block, MethodType(type(block).forward, block), args, kwargs)
         self._shapes.setdefault(path, {leaf: tensor.shape for leaf, tensor in call.tensors.items()})
         if len(self._shapes) == len(self._paths):
@@ -156,6 +167,7 @@ def _result_of(call: Call) -> Any:
         frame = Call(call.host, call.block, call.forward, args, kwargs).frame()
         return frame.block.forward(*frame.args, **frame.kwargs)
     except Exception:
+        log.debug("A block could not be run without data", exc_info=True)
         return next(iter(tensors.values()))
 
 

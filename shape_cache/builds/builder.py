@@ -7,13 +7,14 @@ import logging
 import sys
 import threading
 import time
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Hashable
 from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
+from ..cache.region import Region
 from ..compiler.isolation import GivenUp
 from ..doctor.findings import warn_once
 from ..errors import summary
@@ -41,13 +42,23 @@ def _has_script_failed() -> bool:
     return _has_script_ended() and hasattr(sys, "last_value") and not hasattr(sys, "ps1")
 
 
+def _most_gainful(requests: deque[Request]) -> Request:
+    """Of the oldest run's. A bucket saves passes over its blocks' arguments, so it gains by their bytes in a step."""
+    own = [request for request in requests if request.batch is requests[0].batch]
+    gains: Counter[Region] = Counter()
+    for request in own:
+        gains[request.region] += request.sketch.argument_bytes
+    return max(own, key=lambda request: gains[request.region])
+
+
 class Builder:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
         self._changed = threading.Condition()
-        self._for_worker: deque[Request] = deque()  # the first stays in its queue while it is worked on
+        self._for_worker: deque[Request] = deque()  # one stays in its queue while it is worked on
         self._for_host: deque[Request] = deque()
         self._started: dict[Request, float] = {}
+        self._asked_at = 0.0
         self._is_running = False
         self._has_said_why = False  # the process has not ended
         self._worker: Worker | None = None
@@ -57,10 +68,15 @@ class Builder:
     def is_full(self) -> bool:
         return len(self._for_worker) + len(self._for_host) >= _MOST_REQUESTS
 
+    def is_asked_for(self, region: Region, signature: Hashable) -> bool:
+        waiting = (*self._for_worker.copy(), *self._for_host.copy())
+        return any(request.region is region and request.signature == signature for request in waiting)
+
     def submit(self, request: Request) -> None:
-        request.model.ledger.change(request.batch, open=1, for_worker=1)
+        request.model.ledger.change(request.batch, open=1)
         with self._changed:
             self._for_worker.append(request)
+            self._asked_at = time.monotonic()
             self._changed.notify_all()
             if not self._is_running:
                 self._is_running = True
@@ -88,7 +104,7 @@ class Builder:
             raise
         except Exception as error:
             self._lose(request, f"its build in the idle server failed ({summary(error)})")
-        self._leave(self._for_host, open=-1)
+        self._leave(self._for_host, request, open=-1)
 
     def wait(self, timeout: float | None = None) -> bool:
         with self._changed:
@@ -125,7 +141,9 @@ class Builder:
                     self._dismiss_worker()
                     self._is_running = False
                     return
-                request = self._for_worker[0]
+                while not (self._for_worker[0].batch.closed or _has_script_ended()) and self._is_still_asked():
+                    self._changed.wait(0.1)
+                request = _most_gainful(self._for_worker)
             try:
                 goes_to_host = self._attend(request)
             except Unwelcome:
@@ -141,10 +159,14 @@ class Builder:
                 goes_to_host = False
             if goes_to_host:
                 self._for_host.append(request)
-            self._leave(self._for_worker, open=goes_to_host - 1, for_worker=-1)
+            self._leave(self._for_worker, request, open=goes_to_host - 1)
             if goes_to_host:
                 self.schedule.wake()
             del request
+
+    def _is_still_asked(self) -> bool:
+        """A step asks block by block, and which to build first shows only when it has ended."""
+        return time.monotonic() < self._asked_at + _PAUSE_SECONDS
 
     def _attend(self, request: Request) -> bool:
         """Whether the host has to see to it."""
@@ -208,11 +230,12 @@ class Builder:
         request.batch.fail(f"{request.region.name} was not built: {reason}")
         log.warning("Shape Cache did not build %s: %s. Jobs go on uncompiled.", request.region.name, reason)
 
-    def _leave(self, queue: deque[Request], **change: int) -> None:
-        request = queue[0]
-        request.model.ledger.change(request.batch, **change)
+    def _leave(self, queue: deque[Request], request: Request, *, open: int) -> None:
+        request.model.ledger.publish(request.batch)
+        request.model.ledger.change(request.batch, open=open)
         with self._changed:
-            self._started.pop(queue.popleft(), None)
+            queue.remove(request)
+            self._started.pop(request, None)
             self._changed.notify_all()
 
     def _dismiss_worker(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import time
 from collections.abc import Callable, Collection
@@ -15,7 +16,7 @@ from ..cache.region import blobs_of
 from ..compiler import Frame, Program, Trace
 from ..compiler.environment import Ambient
 from ..compiler.packages import fingerprint
-from ..errors import BuildFailed, Miss
+from ..errors import BuildFailed, Miss, Obstructed
 from ..settings import Policy
 from ..store import Blobs
 
@@ -81,19 +82,22 @@ def _with_either_batch(order: Order, frame: Callable[[], Frame], *, build: bool)
     start = time.perf_counter()
     if not order.unbacked:
         return _attempt(order, frame(), build, start)
+    obstruction = None
     try:
         product = _attempt(order, frame(), build, start)
     except Miss as miss:
         product = Product(None, failure=str(miss))
+        obstruction = copy.copy(miss) if isinstance(miss, Obstructed) and order.policy.dynamic else None
     if product.failure is None:
         return product
     why = f"with one build for every batch size, {product.failure}"
-    return replace(_attempt(replace(order, unbacked=[], backed_because=why), frame(), build, start), fell_back=why)
+    backed = replace(order, unbacked=[], backed_because=why)
+    return replace(_attempt(backed, frame(), build, start, obstruction), fell_back=why)
 
 
-def _attempt(order: Order, frame: Frame, build: bool, start: float) -> Product:
+def _attempt(order: Order, frame: Frame, build: bool, start: float, if_fixed: Miss | None = None) -> Product:
     policy, tuning = policy_for(order.policy, order.favourite), order.process.tuning(order.ambient.device)
-    trace = Trace(policy, order.scratch, tuning=tuning, is_block=order.is_block)
+    trace = Trace(policy, order.scratch, tuning=tuning, is_block=order.is_block, if_fixed=if_fixed)
     try:
         built = trace.record(frame, order.shapes, order.unbacked, build=build)
     except BuildFailed as failure:

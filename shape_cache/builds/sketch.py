@@ -41,6 +41,7 @@ class Sketch:
     obstacle: str | None  # why no other process can make the frame
     # This process's own objects, which a worker does not get. They may hold a model, so nothing here holds them.
     near: dict[int, Callable[[], Any]] = field(default_factory=dict)
+    packs: dict[str, list[str]] = field(default_factory=dict)  # by name, the folders of the host's other packs
 
     @classmethod
     def of(cls, frame: Frame, options: Any) -> Sketch:
@@ -49,7 +50,14 @@ class Sketch:
         writer = _Writer(file, frame, options)
         writer.dump(frame)
         size = sum(tensor.nbytes for tensor in frame.tensors.values())
-        return cls(file.getvalue(), writer.tensors, size, writer.obstacle, writer.near)
+        loaded = ((name, module) for name, module in sys.modules.copy().items() if name in writer.packages)
+        packs = {name: [*getattr(module, "__path__", ())] for name, module in loaded if module_name(name)[0] == "/"}
+        return cls(file.getvalue(), writer.tensors, size, writer.obstacle, writer.near, packs)
+
+    def make_packs_importable(self) -> None:
+        """In a worker. Their entry points do not run: those register nodes and routes, and some install packages."""
+        for name, folders in self.packs.items():
+            vars(sys.modules.setdefault(name, ModuleType(name))).setdefault("__path__", folders)
 
     @property
     def bytes(self) -> int:
@@ -87,6 +95,7 @@ class _Writer(pickle.Pickler):
         self.tensors: list[TensorOutline] = []
         self.near: dict[int, Callable[[], Any]] = {}
         self.obstacle: str | None = None
+        self.packages: set[str] = set()  # of the classes and functions that it carries
         self._places: dict[int, int] = {}
         parts = list(frame.block.modules())
         self._parts = set(map(id, parts))
@@ -115,7 +124,9 @@ class _Writer(pickle.Pickler):
             is_carried = is_data or (has_fields and not isinstance(value, (Tensor, ModuleType)))
             is_carried &= id(value) not in self._hosts
         if is_carried:
+            self.packages.add(str(getattr(value, "__module__", "")).partition(".")[0])
             kind, home, _ = vars(kind).get(PIECE, (kind, None, None))
+            self.packages.update(str(name).partition(".")[0] for name in (home, kind.__module__))
             is_known = kind in _BUILT_IN or isinstance(value, type) or _is_importable(kind)
             if not is_known or (home and not _only_defines(home)):
                 self.obstacle = f"a worker cannot import its class {kind.__name__}"
@@ -161,8 +172,8 @@ def _is_importable(value: Any) -> bool:
 
 @functools.cache
 def _only_defines(name: str) -> bool:
-    """Not a script, nor another pack, nor a module that loads a model when it is imported."""
-    if name == "__main__" or module_name(name).startswith("/"):
+    """Not a script, nor a pack's entry point, nor a module that loads a model when it is imported."""
+    if name == "__main__" or (module_name(name).startswith("/") and "." not in name):
         return False
     values = list(vars(sys.modules[name]).values())
     return not any(issubclass(type(value), nn.Module) or hasattr(type(value), "components") for value in values)

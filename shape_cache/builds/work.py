@@ -33,6 +33,7 @@ def answer(request: bytes) -> Answer:
         if obstacle := build_obstacle(order.ambient.device):
             return Setback("machine", obstacle)
         _adopt(order)
+        sketch.make_packs_importable()
         product = produce(order, sketch.frame, known=graphs)
         return Setback("unlike", f"in a worker {product.failure}") if product.failure else product.portable()
     except Exception as error:

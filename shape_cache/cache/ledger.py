@@ -28,7 +28,6 @@ class Batch:
     note: Callable[[str], None]  # adds a reason to that run's record
     fail: Callable[[str], None]  # and one that takes back its promise of a build
     open: int = 0
-    for_worker: int = 0  # of the open ones; the others wait for an idle host, which may take for ever
     closed: bool = False
     failed: set[str] = field(default_factory=set)  # regions; with any, the run does not count
     count_run: Callable[[], None] | None = None
@@ -62,20 +61,21 @@ class Ledger:
         """A run enters the stored count when its builds are done, so that a restart cannot freeze half a model."""
         return sum(batch.count_run is not None and not batch.failed for batch in self._batches)
 
-    def change(self, batch: Batch, *, open: int = 0, for_worker: int = 0) -> None:
+    def change(self, batch: Batch, *, open: int = 0) -> None:
         with self._lock:
             batch.open += open
-            batch.for_worker += for_worker
-            # All of a run's buckets appear together, or the next image would be compiled in part by chance.
-            if batch.closed and not batch.for_worker:
-                self._tick += 1
-                while batch.deliveries:
-                    batch.deliveries.pop().visible_from = self._tick
             is_done = batch.closed and not batch.open
             if is_done and batch.count_run and not batch.failed:
                 batch.count_run()
                 batch.count_run = None
             self._batches = [other for other in self._batches if other is not batch] + [batch] * (not is_done)
+
+    def publish(self, batch: Batch) -> None:
+        """Once its deliveries are stored. Each serves the next run, and none a run that has begun."""
+        with self._lock:
+            self._tick += 1
+            while batch.deliveries:
+                batch.deliveries.pop().visible_from = self._tick
 
     def close(self, batch: Batch, count_run: Callable[[], None] | None) -> None:
         with self._lock:

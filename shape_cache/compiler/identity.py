@@ -7,7 +7,7 @@ import functools
 import re
 import sys
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -88,9 +88,11 @@ def _name(value: Any) -> str:
         return f"operator {value}"
     if isinstance(value, enum.Enum):
         return f"{identity(type(value))} {value.name} {identity(value.value)}"
-    if isinstance(value, torch.memory_format):
+    if isinstance(value, (torch.memory_format, TypeVar)):
         return repr(value)
+    if isinstance(value, BuiltinFunctionType) and type(value.__self__) is frozenset:  # such as `keyword.iskeyword`
+        return f"{value.__name__} of {digest(identity(value.__self__))}"
     is_free = isinstance(value, BuiltinFunctionType) and isinstance(value.__self__, (ModuleType, type, type(None)))
     if is_free or isinstance(value, MethodDescriptorType):
         return f"built-in {getattr(value, '__module__', '')}.{value.__qualname__}"
-    raise Unnameable(f"a {type(value).__name__}")
+    raise Unnameable(f"the {type(value).__name__} {getattr(value, '__qualname__', '')}")

@@ -67,7 +67,7 @@ class Site(NamedTuple):
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     device = tensor.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
 
 
 def opaque(kind: str, target: str, tensors: list[Tensor], shape: list[int], dtype: torch.dtype) -> Tensor:
@@ -119,7 +119,9 @@ def watched_copy(tensor: Tensor) -> tuple[Tensor, Callable[[], bool]]:
     return copy, lambda: copy._version != version
 
 
-def _untraced(*_: Any) -> Any:
+def _untraced(*arguments: Any) -> Any:
+    if arguments[-1] == torch.device("meta"):  # weights, for which no tensor among the arguments says so
+        return _fake_weights(*arguments)
     raise RuntimeError("this operation runs only as a part of a build")
 
 

@@ -15,7 +15,7 @@ gelu_ = vars(torch._C._nn)["gelu_"]  # in place, which `functional` does not off
 
 
 class KeepSizesSymbolic(TorchFunctionMode):
-    """For whole models, which make their position ids inside the graph. It slows tracing, so blocks go without."""
+    """For whole models and pieces, which may make position ids. It slows tracing, so blocks go without."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.unflatten:  # under a mode, torch 2.9 cannot trace the method

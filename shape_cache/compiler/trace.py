@@ -91,7 +91,10 @@ class Trace:
         tuning: inductor.Tuning | None = None,
         *,
         is_block: bool = True,
+        if_fixed: Miss | None = None,
     ) -> None:
+        """`if_fixed` is raised where the graph would serve only one first size, other than 1."""
+        self._if_fixed = if_fixed
         self._is_block = is_block  # else it has no number that anyone tunes
         self._policy, self._scratch, self._tuning = policy, scratch, tuning or inductor.Tuning()
         self._guards: Guards | None = None
@@ -101,8 +104,7 @@ class Trace:
         # Dynamo keeps its cache on the code object and its helpers in the globals. With both its own,
         # a trace meets no recompile limit, shares nothing, and is freed whole.
         code = _entry.__code__.replace(co_name=f"region_{next(_serial)}")
-        scope = {**globals(), "_REWRITE": policy.dynamic and policy.scope == "whole"}
-        self._function = FunctionType(code, scope)
+        self._function = FunctionType(code, {**globals()})
         self._lookup = torch._dynamo.run(self._function)
         self.made_for = made_for  # the id of the bucket at whose sizes it was traced
 
@@ -141,7 +143,9 @@ class Trace:
             """A refusal ends the trace here, or Dynamo would run the block's bytecode up to the graph."""
             outcome.append(self._inspect(graph, inputs, frame, shapes, unbacked, build))
 
-        self._function.__globals__["_TIES"] = batches.mark(frame, unbacked)
+        makes_positions = self._policy.scope == "whole" or (frame.is_piece and any(":" not in it for it in frame.sizes))
+        rewrite, ties = self._policy.dynamic and makes_positions, batches.mark(frame, unbacked)
+        self._function.__globals__.update(_REWRITE=rewrite, _TIES=ties)
         _mark_channels_static(frame)
         backend = _Backend(inspect)
         try:
@@ -238,6 +242,9 @@ class Trace:
         self.digest, self.numbers = inspection.graph_digest(graph, frame, numbers.places), tuple(numbers.values)
         self.steps = inspection.steps(graph)
         traced = assumptions.coverage(unbacked)
+        first = shapes.sizes.get(shapes.batch or "")
+        if self._if_fixed and first != 1 and ["==", shapes.batch, first] in traced.conditions:
+            raise self._if_fixed
         self._guards, self._is_bindable = Guards(graph, traced.conditions), assumptions.complete
         if not build:
             return None

@@ -115,7 +115,7 @@ def _go_around(
         run.misses.missed(plan.name, Miss(around.reason))
     else:
         run.record.in_pieces = True
-        run.record.note(f"{plan.name} is compiled in pieces, around what cannot be: {around.reason}.")
+        run.record.note(f"{plan.name} runs in pieces, around what cannot be compiled: {around.reason}.")
     return result
 
 

@@ -68,7 +68,7 @@ def _batched_sizes(run: Run, region: Region, call: Call) -> list[Batched]:
     if observation is None or block not in observation:
         return _guessed(region, call, is_of_batch_1=observation is not None)
     outer = Call(call.host, block, block.forward, args, kwargs).tensors
-    known = {id(tensor): observation[block].get(leaf, {}) for leaf, tensor in outer.items()}
+    known = {id(outer[leaf]): factors for leaf, factors in observation[block].items() if leaf in outer}
     sizes = []
     for leaf, tensor in call.tensors.items():
         # What a block has computed for its pieces is taken to have the batch where it is 1.
@@ -76,7 +76,7 @@ def _batched_sizes(run: Run, region: Region, call: Call) -> list[Batched]:
         sizes += [Batched(leaf, at, factor) for at, factor in factors.items() if tensor.shape[at : at + 1] == (factor,)]
     plain = [size for size in sizes if size.factor == 1]
     if not plain:
-        return []
+        return _guessed(region, call, is_of_batch_1=True) if call.batch != 1 else []
     # A larger multiple is frames or tokens folded into the batch, and is a symbol like any other size.
     is_tied = plain[0].leaf == next(iter(call.tensors))
     return plain + [size for size in sizes if is_tied and size[1:] == (0, 2)]
@@ -86,7 +86,8 @@ def _guessed(region: Region, call: Call, *, is_of_batch_1: bool) -> list[Batched
     sizes, first = call.shapes.sizes, call.shapes.batch or ""
     leaves = [leaf for leaf in call.tensors if sizes.get(f"{leaf}:0") == call.batch]
     if call.batch != 1:
-        return [] if is_of_batch_1 else [*map(Batched, leaves)]
+        is_tokens = is_of_batch_1 and len(call.shapes.shape(first.removesuffix(":0"))) <= 2
+        return [] if is_tokens else [*map(Batched, leaves)]
     for coverage in (bucket.header.coverage for bucket in region.buckets):
         if coverage.unbacked and coverage.example.sizes.get(first, 1) > 1:
             leaves = [leaf for leaf in leaves if leaf in coverage.unbacked or leaf not in coverage.example.tensors]

@@ -17,8 +17,12 @@ def main():
     parser.add_argument("--part", default="1/1", help="such as 1/2, for the first of two processes")
     options = parser.parse_args()
     speed_up()
-    import logging, os
-    if os.environ.get("DBG"): logging.basicConfig(stream=sys.stdout); logging.getLogger("shape_cache").setLevel(10)
+    import logging
+    import os
+
+    if os.environ.get("DBG"):
+        logging.basicConfig(stream=sys.stdout)
+        logging.getLogger("shape_cache").setLevel(10)
     set_up(find_comfyui() or sys.exit("No ComfyUI was found. Set COMFYUI_PATH."), inductor=options.inductor)
     part, parts = map(int, options.part.split("/"))
     for name in (options.names or list(NETWORKS))[part - 1 :: parts]:

@@ -86,9 +86,22 @@ def test_a_killed_worker_is_reported_and_the_next_job_asks_again(fresh):
     assert submit_checked(fresh, nodes[2]).compiled
 
 
-def test_another_packs_model_is_built_in_the_idle_server_and_a_job_does_not_wait_for_that(fresh, tmp_path):
+def test_another_packs_model_is_built_by_the_worker_and_so_are_its_pieces(fresh):
+    before, model = (
+        fresh.request("/probe/counts"),
+        ("LaterModel", {"family": "unknown", "change": "attention in a closure"}),
+    )
+    assert submit_checked(fresh, workflow(model, NODE, **SMALL)).eager
+    fresh.wait_for_builds()
+    job = submit_checked(fresh, workflow(model, NODE, size=(96, 64), batch=batch_like_1(2)))
+    assert (job.compiled, job.run["in_pieces"], fresh.request("/probe/counts")) == (True, True, before)
+
+
+def test_a_class_that_no_worker_can_import_is_built_in_the_idle_server_and_a_job_does_not_wait_for_that(
+    fresh, tmp_path
+):
     node, before = compile_node(background=True, freeze_after_warmup=True), fresh.request("/probe/counts")
-    held = workflow(small("unknown"), node, ("HeldBuild", {"until": str(tmp_path / "build")}), **SMALL)
+    held = workflow(small("unlisted"), node, ("HeldBuild", {"until": str(tmp_path / "build")}), **SMALL)
     held["save"]["inputs"]["samples"] = held.add("hold", "Hold", samples=["sampler", 0], until=str(tmp_path / "go"))
     id = fresh.queue(held)
     try:
@@ -98,14 +111,14 @@ def test_another_packs_model_is_built_in_the_idle_server_and_a_job_does_not_wait
         (tmp_path / "go").touch()
     try:
         fresh.wait_for((tmp_path / "build.held").exists)
-        assert submit_checked(fresh, workflow(small("unknown"), node, **SMALL)).eager
+        assert submit_checked(fresh, workflow(small("unlisted"), node, **SMALL)).eager
         assert fresh.request("/probe/counts")["builds"] == before["builds"]
     finally:
         (tmp_path / "build").touch()
     fresh.wait_for_builds()
     (run,) = fresh.request(f"/shape_cache/runs/{id}")["runs"]
-    assert "while the queue is empty: a worker cannot import its class Mixer." in " ".join(run["reasons"])
-    job = submit_checked(fresh, workflow(small("unknown"), node, size=(96, 64)))
+    assert "while the queue is empty: a worker cannot import its class Unlisted." in " ".join(run["reasons"])
+    job = submit_checked(fresh, workflow(small("unlisted"), node, size=(96, 64)))
     assert (job.compiled, job.run["frozen"], job.builds) == (True, True, 0)
     assert fresh.request("/probe/counts")["builds"] == before["builds"] + 1
 

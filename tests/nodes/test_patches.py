@@ -5,13 +5,13 @@ from support.workflows import compile_node, lora, submit_checked, with_and_witho
 
 pytestmark = pytest.mark.comfyui
 SMALL = {"size": (64, 64), "tokens": 16}
-FLUX_CALLS = 24  # 12 blocks, 2 steps
+FROZEN = compile_node(freeze_after_warmup=True, warmup_runs=0)  # so no piece is built
 
 
-def added_changed_and_removed(server, model, patch, **inputs):
+def added_changed_and_removed(server, model, patch, node=None, **inputs):
     """The jobs with the patch at two strengths, one before the node and one after it."""
     weak, strong = ((patch, {"strength": strength, **inputs}) for strength in (0.5, 1.5))
-    chains = (weak, compile_node()), (compile_node(), strong)
+    chains = (weak, node or compile_node()), (node or compile_node(), strong)
     jobs = [with_and_without(server, workflow(model, *chain, **SMALL)) for chain in chains]
     removed = submit_checked(server, workflow(model, compile_node(), **SMALL))
     assert [job.builds for job in (*jobs, removed)] == [0, 0, 0]
@@ -39,23 +39,28 @@ def test_a_patch_that_stays_compiled(warm, model, patch, inputs):
 
 
 @pytest.mark.parametrize(
-    ("patch", "inputs", "eager", "named"),
+    ("patch", "inputs", "whole", "named"),
     [
-        ("QueryPatch", {}, FLUX_CALLS, "(attn1_patch from QueryPatch.run)"),
-        ("ReplacedPart", {}, 2, "(an object patch on img_mlp)"),
-        ("ReplacedPart", {"method": True}, 2, "(an object patch on img_mlp.forward)"),
-        ("TorchHook", {"path": "double_blocks.1.img_mlp"}, 2, "(a hook on img_mlp)"),
-        ("TorchHook", {"path": "single_blocks.1.pre_norm"}, 2, "(on pre_norm, whose arithmetic is in the graph)"),
+        ("QueryPatch", {}, 0, "(attn1_patch from QueryPatch.run in probe_pack)"),
+        ("ReplacedPart", {}, 22, "(an object patch on img_mlp from Scaled"),
+        (
+            "ReplacedPart",
+            {"method": True},
+            22,
+            "(an object patch on img_mlp.forward from ReplacedPart.run in probe_pack)",
+        ),
+        ("TorchHook", {"path": "double_blocks.1.img_mlp"}, 22, "(a hook on img_mlp)"),
+        ("TorchHook", {"path": "single_blocks.1.pre_norm"}, 22, "(on pre_norm, whose arithmetic is in the graph)"),
     ],
 )
-def test_a_patch_inside_the_graph_sends_only_its_blocks_to_eager_and_is_named(warm, patch, inputs, eager, named):
-    for job in added_changed_and_removed(warm, "flux", patch, **inputs):
-        assert (job.traces, job.run["compiled_calls"], job.run["eager_calls"]) == (0, FLUX_CALLS - eager, eager)
+def test_a_patch_inside_the_graph_splits_only_its_own_blocks_and_is_named(warm, patch, inputs, whole, named):
+    for job in added_changed_and_removed(warm, "flux", patch, FROZEN, **inputs):
+        assert (job.traces, job.run["compiled_calls"], job.run["in_pieces"]) == (0, whole, True)
         assert f"a patch runs inside it {named}" in job.reasons
 
 
 def test_a_patch_is_not_lost_when_a_pack_has_assigned_its_own_attention(warm):
-    chain = compile_node(), ("AssignedAttention", {}), ("AttentionOutputPatch", {})
+    chain = FROZEN, ("AssignedAttention", {}), ("AttentionOutputPatch", {})
     job = with_and_without(warm, workflow("flux", *chain, **SMALL))
     assert (job.builds, job.eager) == (0, True)
     assert "attn1_output_patch from AttentionOutputPatch.run" in job.reasons
@@ -120,6 +125,6 @@ def test_thirteen_jobs_that_mix_patches_give_no_wrong_result_and_no_build(warm):
         [patch("Stateful", 1.0)],
         [],
     ]
-    jobs = [submit_checked(warm, workflow("flux", compile_node(), *chain, **SMALL)) for chain in chains]
+    jobs = [submit_checked(warm, workflow("flux", FROZEN, *chain, **SMALL)) for chain in chains]
     assert sum(job.builds for job in jobs) == 0
     assert [index for index, job in enumerate(jobs) if not job.compiled] == [5, 6, 10]

@@ -23,6 +23,14 @@ def comfyui():
 
 
 @pytest.fixture(scope="session")
+def kjnodes(comfyui):
+    if not (comfyui / "custom_nodes" / "ComfyUI-KJNodes").is_dir():
+        message = "NO KJNODES FOUND: its nodes were NOT tested. Put it in ComfyUI's custom_nodes."
+        warnings.warn(message, stacklevel=1)
+        pytest.skip(message)
+
+
+@pytest.fixture(scope="session")
 def install(comfyui, tmp_path_factory):
     """Makes a new install of the pack, with a store of its own, around the real ComfyUI."""
     models = write_checkpoints(comfyui, tmp_path_factory.mktemp("models"))

@@ -1,6 +1,7 @@
 """API-format workflows: a loader, a chain of model nodes, and the stock KSampler."""
 
 import itertools
+import json
 
 from . import relative_error
 from .probe_pack.families import EXTRAS, FAMILIES, TEXT_WIDTH
@@ -54,6 +55,10 @@ class Graph(dict):
 
 def lora(name, strength=1.0, loader="LoraLoaderModelOnly"):
     return loader, {"lora_name": f"{name}.safetensors", "strength_model": strength}
+
+
+def kjnode(name, **inputs):
+    return "KJNode", {"name": name, "inputs": json.dumps(inputs)}
 
 
 def packed(family, types, **options):

@@ -96,14 +96,15 @@ def test_jobs_run_eagerly_until_one_worker_has_built_one_bucket_for_all_of_them(
     assert (len(buckets(store)), caplog.text.count("has built Block in the background")) == (1, 1)
 
 
-def test_a_runs_buckets_are_adopted_together_and_it_counts_only_then(store, gate):
+def test_each_bucket_serves_as_it_arrives_and_its_run_counts_with_the_last(store, gate):
     toy = in_background(store, freeze_after_warmup=True, **STATIC)
     with toy.handle.run():
         toy(tokens=6)
         until(lambda: buckets(store))
         gate.is_open = False
         toy(tokens=7)
-    early = toy(tokens=6)
+    assert until(lambda: toy(tokens=6).compiled)
+    early = toy(tokens=7)
     assert (early.eager, early.run["frozen"]) == (True, True)
     assert "frozen, and it is still being built" in early.reasons
     assert not Compiled(store, freeze_after_warmup=True, **STATIC)(tokens=6).run["frozen"]
@@ -112,6 +113,15 @@ def test_a_runs_buckets_are_adopted_together_and_it_counts_only_then(store, gate
     jobs = [toy(tokens=tokens) for tokens in (6, 7, 8)]
     assert [(job.compiled, job.run["frozen"], job.builds) for job in jobs] == [(True, True, 0)] * 2 + [(False, True, 0)]
     assert toy.handle.report()["background"] == []
+
+
+def test_the_region_that_gains_most_is_built_first(store, gate, monkeypatch):
+    model, asked, gate.is_open = Toy(Plain), [], False
+    model.stack.extend(Block() for _ in range(3))
+    monkeypatch.setattr(builder.Builder, "_attend", lambda _, request: bool(asked.append(request.region.name)))
+    monkeypatch.setattr(builder, "_PAUSE_SECONDS", 60)
+    toy = in_background(store, model)
+    assert (toy().eager, toy.handle.wait(60), asked[0]) == (True, True, "Block")
 
 
 def test_a_worker_gives_way_when_the_memory_is_needed_and_starts_again(tmp_path, gate):

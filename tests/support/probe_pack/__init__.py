@@ -4,11 +4,22 @@ import asyncio
 import gc
 import sys
 
-from . import faults, measuring, models, patches, replacing, state, weights
+from . import faults, measuring, models, newer, packs, patches, replacing, state, weights
 from .base import Node
 from .counting import counts
 
-__all__ = ["NODE_CLASS_MAPPINGS", "faults", "measuring", "models", "patches", "replacing", "state", "weights"]
+__all__ = [
+    "NODE_CLASS_MAPPINGS",
+    "faults",
+    "measuring",
+    "models",
+    "newer",
+    "packs",
+    "patches",
+    "replacing",
+    "state",
+    "weights",
+]
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in Node.__subclasses__()}
 
 if "server" in sys.modules:

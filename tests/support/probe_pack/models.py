@@ -17,7 +17,7 @@ def config_of(family, dtype):
     return config
 
 
-def _patcher(model):
+def patcher_of(model):
     from comfy import model_management, model_patcher
 
     devices = model_management.get_torch_device(), model_management.unet_offload_device()
@@ -30,12 +30,15 @@ class SmallModel(Node):
     def run(self, family="", dtype="float32", seed=0):
         import comfy.ops
 
-        config = config_of("Flux" if family == "unknown" else family, getattr(torch, dtype))
+        class Unlisted(Mixer):
+            """No worker can import it."""
+
+        config = config_of("Flux" if family in ("unknown", "unlisted") else family, getattr(torch, dtype))
         model = config.get_model({})
-        if family == "unknown":
-            model.diffusion_model = Unheard(comfy.ops.disable_weight_init)
+        if family in ("unknown", "unlisted"):
+            model.diffusion_model = Unheard(Mixer if family == "unknown" else Unlisted, comfy.ops.disable_weight_init)
         randomise(model.diffusion_model, seed)
-        return (_patcher(model.eval()),)
+        return (patcher_of(model.eval()),)
 
 
 class Mixer(nn.Module):
@@ -54,10 +57,10 @@ class Unheard(nn.Module):
 
     dtype = torch.float32
 
-    def __init__(self, operations):
+    def __init__(self, block, operations):
         super().__init__()
         self.enter, self.leave = operations.Linear(16, 32), operations.Linear(32, 16)
-        self.tower = nn.ModuleDict({name: Mixer(operations) for name in ("ground", "first", "attic")})
+        self.tower = nn.ModuleDict({name: block(operations) for name in ("ground", "first", "attic")})
 
     def forward(self, x, timestep, context, **_):
         pixels = self.enter(x.flatten(2).mT)

@@ -77,6 +77,15 @@ class ContextPatch(Node):
         return (model,)
 
 
+class MiddlePatch(Node):
+    """For a UNet."""
+
+    def run(self, model, strength=1.0):
+        model = model.clone()
+        model.set_model_patch(lambda x, options: x * _varying(strength, options), "middle_patch")
+        return (model,)
+
+
 class ReplacedAttention(Node):
     """For a UNet, as image adapters and attention guidance do it. The first patch leaves a value for the second."""
 
