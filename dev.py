@@ -1,11 +1,12 @@
 """Sets up `.venv` in this folder, then runs the demo, the tests, the checks or the benchmark in it.
 
 usage: python dev.py demo | install | test [pytest arguments] | check | benchmark [NAME] [arguments] | gpu [PART ...]
-       python dev.py torch [VERSION ...] [-- pytest arguments]
+       python dev.py torch [VERSION ...] [-- pytest arguments] | census [NETWORK ...] [--inductor]
 
 The benchmarks are steps, pipeline, traffic and peers, which all run by default, and library, costs, families, parts,
 errors, rounding, store and interruptions. `gpu` runs the GPU tests and the full-size benchmarks with this Python, and
 installs nothing. `torch` runs the core tests on older versions of torch, each in its own environment under `.tools`.
+`census` tells how much of each of ComfyUI's networks is compiled.
 """
 
 from __future__ import annotations
@@ -92,7 +93,7 @@ def main() -> None:
     if sys.version_info < (3, 10):  # noqa: UP036 (this runs before pip can say so)
         sys.exit("Shape Cache needs Python 3.10 or newer.")
     command, *arguments = sys.argv[1:] or [""]
-    if command in ("install", "test", "check", "benchmark"):
+    if command in ("install", "test", "check", "benchmark", "census"):
         install(".[dev]", *host_requirements())
     if command == "demo":
         install(".[demo]")
@@ -105,6 +106,8 @@ def main() -> None:
         named = [arguments.pop(0)] if arguments and arguments[0] in BENCHMARKS else []
         for name in named or (["peers"] if arguments else MAIN_BENCHMARKS):
             run("python", f"benchmarks/{name}.py", *arguments)
+    elif command == "census":
+        run("python", "-m", "census", *arguments, folder=ROOT / "tests")
     elif command == "torch":
         end = arguments.index("--") if "--" in arguments else len(arguments)
         for version in arguments[:end] or OLDER_TORCH:

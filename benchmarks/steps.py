@@ -17,6 +17,10 @@ from support.workflows import packed, small, waiting_node, workflow
 
 FLOOR = "Floor"
 LORA, OFFLOADED, OVERRIDE = ("RandomLora", {}), ("Offloaded", {"share": 0.5}), ("PlainOverride", {})
+IN_PIECES = {  # a replaced method, as KJNodes' NAG has it, and an attn2_patch
+    "Wan": ("ReplacedCrossAttention", {}),
+    "SDXL": ("ContextPatch", {}),
+}
 SETTLING = 12  # jobs at most, until Shape Cache has timed its buckets and runs no block eagerly for that
 
 
@@ -35,6 +39,8 @@ def host_cases(options):
         yield name, Case(loader, job, has_floor=True)
         yield f"{name}, merged LoRA", Case(loader, job, (LORA,))
         yield f"{name}, LoRA, half offloaded", Case(loader, job, (LORA, OFFLOADED), has_peers=False)
+        if patch := IN_PIECES.get(name):
+            yield f"{name}, in pieces", Case(loader, job, (patch,), has_peers=False)
 
 
 def memory_cases(options):
@@ -43,6 +49,8 @@ def memory_cases(options):
         case = Case(small(family, dtype=options.dtype), {"size": (512, 512), "steps": 1, **job})
         yield name, case
         yield f"{name}, attention override", case._replace(chain=(OVERRIDE,))
+        if patch := IN_PIECES.get(name):
+            yield f"{name}, in pieces", case._replace(chain=(patch,), has_peers=False)
 
 
 def gguf_cases(options):

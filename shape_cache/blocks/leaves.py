@@ -57,7 +57,8 @@ def items_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
         return value.items()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    slots = _slots(type(value))
+    cls: type = type(value)
+    slots = _slots(cls)
     if slots is None:
         return None
     items = {**{name: getattr(value, name) for name in slots if hasattr(value, name)}, **getattr(value, "__dict__", {})}

@@ -49,8 +49,10 @@ def refuse(found: list[Finding]) -> None:
 
 def is_closure(value: Any) -> bool:
     """Whether it is a function that holds more than code, such as tensors, a cache or the live options."""
-    cells = value.__closure__ if type(value) is FunctionType else None
-    return bool(cells) and set(value.__code__.co_freevars) != {"__class__"} and not may_keep(value)
+    try:
+        return type(value) is FunctionType and not may_keep(value)
+    except ValueError:  # one of its variables is not set yet
+        return True
 
 
 def listed_in(options: dict[str, Any]) -> list[tuple[str, Any]]:

@@ -44,7 +44,8 @@ def observe(
     """None unless the model is a host's own, and is called at batch 1."""
     first = next((value for value in (*args, *kwargs.values()) if isinstance(value, (Tensor, list, tuple))), None)
     first = first[0] if isinstance(first, (list, tuple)) and first else first
-    if not (host.layers.manages_weights and isinstance(first, Tensor) and first.shape[:1] == (1,)):
+    is_hosts = host.layers.manages_weights or type(model).__module__.startswith("diffusers.")
+    if not (is_hosts and isinstance(first, Tensor) and first.shape[:1] == (1,)):
         return None
     if not _is_unaltered(type(model)):
         return {}
@@ -86,7 +87,8 @@ class _Probe:
                 copy.forward(*given, **named)
         except _Seen:
             pass
-        except Exception:  # as when the model takes only one batch size, or the device is full
+        except Exception as error:  # as when the model takes only one batch size, or the device is full
+            _raise_cancel(self._host, error)
             log.debug("The model could not be probed at batch %d", self._batch, exc_info=True)
         return self._shapes
 
@@ -166,9 +168,15 @@ def _result_of(call: Call) -> Any:
     try:
         frame = Call(call.host, call.block, call.forward, args, kwargs).frame()
         return frame.block.forward(*frame.args, **frame.kwargs)
-    except Exception:
+    except Exception as error:
+        _raise_cancel(call.host, error)
         log.debug("A block could not be run without data", exc_info=True)
         return next(iter(tensors.values()))
+
+
+def _raise_cancel(host: Host, error: Exception) -> None:
+    if host.process.must_raise(error) and not host.process.is_out_of_memory(error):
+        raise error
 
 
 def _zeros_like(leaf: Any, device: torch.device) -> Any:

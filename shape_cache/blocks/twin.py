@@ -94,9 +94,10 @@ def _copy(
     def child(name: str, part: nn.Module) -> nn.Module:
         path = prefix + name
         if layers.manages(part):
-            return layer(part, path, name in layers_read_by(type(module)))
+            return layer(part, path, name in layers_read_by(cls))
         return _copy(part, layers, layer, weight, f"{path}.")
 
+    cls: type = type(module)
     copy = mapped_copy(module, child, weight)
     for name in layers.hook_attributes:
         vars(copy).pop(name, None)

@@ -44,10 +44,14 @@ def _as_traced(evaluate: Callable[..., Any], shapes: Any, expression: Any, *args
         return evaluate(shapes, expression, *args, **kwargs)
     except GuardOnDataDependentSymNode:
         batches, sizes = getattr(shapes, "var_to_hint_override", {}), getattr(shapes, "backed_var_to_val", {})
-        answer, larger = (expression.subs({**sizes, **{it: n * batches[it] for it in batches}}) for n in (1, 2))
+        batch = min(batches.values(), default=1)
+        answer, *others = (
+            expression.subs({**sizes, **{it: size // batch * other for it, size in batches.items()}})
+            for other in (batch, 1, 2)
+        )
         is_limit = getattr(expression, "rel_op", "==") not in ("==", "!=") and expression.free_symbols - batches.keys()
         # A size that depends on values has no answer. One that tells the batches apart is for a backed batch.
-        if answer.free_symbols or not (is_limit or answer == larger):
+        if answer.free_symbols or not (is_limit or others == [answer] * 2):
             raise
     condition = sympy.Eq(expression, answer) if answer.is_number else expression if answer else ~expression
     shapes.guard_or_defer_runtime_assert(condition, "a branch on a size")

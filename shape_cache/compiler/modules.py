@@ -131,7 +131,11 @@ def unhooked_view(layer: nn.Module, attributes: dict[str, Any], forward: Any = N
     """
     cls: Any = type(layer)
     view: nn.Module = object.__new__(_view_class(cls))
-    unhooked = {"forward": forward or MethodType(cls.forward, view), "_forward_hooks": {}, "_forward_pre_hooks": {}}
+    unhooked: dict[str, Any] = {
+        "forward": forward or MethodType(cls.forward, view),
+        "_forward_hooks": {},
+        "_forward_pre_hooks": {},
+    }
     object.__setattr__(view, "_shown", {**attributes, **unhooked})
     object.__setattr__(view, "__dict__", vars(layer))
     return view

@@ -35,6 +35,17 @@ def rsqrt(input: Tensor) -> Any:
     return inductor_prims.force_stride_order(scale, scale.stride())
 
 
+def split(input: Tensor, size: Any, dim: int = 0) -> Any:
+    """Inductor would make a constant of the size, which an unbacked batch cannot be."""
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    if not isinstance(size, torch.SymInt) or not free_unbacked_symbols(size):
+        return NotImplemented
+    length = input.shape[dim]
+    count = int((length + size - 1) // size)
+    return [input.narrow(dim, at * size, size if at < count - 1 else length - at * size) for at in range(count)]
+
+
 def _linspace(start: Any, end: Any, steps: int, *, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
     dtype = dtype or torch.get_default_dtype()
     if isinstance(start, Tensor) or isinstance(end, Tensor) or not dtype.is_floating_point or "out" in options:

@@ -25,7 +25,7 @@ def foreign_attributes(block: nn.Module, obstacles: Obstacles, layers: Layers) -
     """The block's parts and methods in which foreign code runs."""
     found = {"forward", *(path.partition(".")[0] for path in obstacles.paths | obstacles.swapped)}
     for name, child in children(block) if obstacles.patches else ():
-        classes = (type(part) for _, part in parts(child, layers) if not layers.manages(part))
+        classes: set[type] = {type(part) for _, part in parts(child, layers) if not layers.manages(part)}
         if any(obstacles.patches & texts_of_class(cls) for cls in classes):
             found.add(name)
     cls, direct = type(block), set(found)

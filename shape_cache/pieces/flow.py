@@ -6,6 +6,7 @@ import ast
 import copy
 import functools
 import itertools
+import logging
 import textwrap
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,10 @@ from typing import Any
 from . import syntax
 from .source import definition, function_from
 
+log = logging.getLogger("shape_cache")
+
 RESULT, CALL, CLASS, PART = "result_", "call_live_", "class_", "part_"  # variables of the rewritten function
+NO_CALL = "="  # in a `Place`, for the statements on its line that call nothing
 _REFUSED = (ast.Lambda, ast.Yield, ast.YieldFrom, ast.Await, ast.Global, ast.Nonlocal, ast.NamedExpr, ast.ClassDef)
 _REFUSED_STATEMENTS = (ast.Import, ast.ImportFrom, ast.Try, ast.Match)
 _LOOK_AT_FRAMES = {"locals", "vars", "eval", "exec", "dir"}
@@ -38,7 +42,6 @@ class Node:
     test: Node | None = None
     branches: dict[bool, Node | None] = field(default_factory=dict)
     inner: list[Node] = field(default_factory=list)
-    functions: dict[bool, FunctionType] = field(default_factory=dict)
 
     @functools.cached_property
     def is_clerical(self) -> bool:
@@ -91,6 +94,8 @@ class Flow:
         self.first = self._chain([*tree.body, ast.copy_location(ast.Return(None), tree.body[-1])], None)
         self.reassigned = {name for node in self.nodes for name in node.writes}
         self.batches = {syntax.batch_named(node.trees[-1]) for node in self.nodes}
+        ways = [(node, way) for node in self.nodes if not node.test for way in {True, not node.call}]
+        self._functions = {(node, way): self._function(node, is_direct=way) for node, way in ways}
         found = ", ".join(f"{name!r}: {name}" for name in self.parameters)
         self._binder = function_from(f"def {self.name}({ast.unparse(tree.args)}): return {{{found}}}", {}, self.file)
 
@@ -104,7 +109,7 @@ class Flow:
 
     def run(self, node: Node, values: dict[str, Any], call: Any = None) -> None:
         """With `call`, a node's call is left to that, which gets the function and then its arguments."""
-        function = node.functions.get(call is None) or self._function(node, is_direct=call is None)
+        function = self._functions[node, call is None]
         values.update(zip(node.writes, function(call, *map(values.get, node.reads)), strict=True))
 
     def answer(self, test: Node, values: dict[str, Any]) -> bool:
@@ -117,8 +122,7 @@ class Flow:
             call.func, call.args = ast.Name(CALL), [call.func, *call.args]
         body = "\n".join([*map(ast.unparse, trees), f"return [{', '.join(node.writes)}]"])
         source = f"def {self.name}({', '.join([CALL, *node.reads])}):\n{textwrap.indent(body, ' ')}"
-        function = node.functions[is_direct] = function_from(source, self.scope, f"<{self.file}:{node.lines[0]}>")
-        return function
+        return function_from(source, self.scope, f"<{self.file}:{node.lines[0]}>")
 
     def _check(self, tree: ast.FunctionDef, code: CodeType) -> None:
         inside = [item for statement in tree.body for item in ast.walk(statement)]
@@ -225,7 +229,8 @@ class Flow:
 def _flow(function: FunctionType, code: CodeType) -> Flow | None:
     try:
         return Flow(function, tree) if (tree := definition(code)) else None
-    except _Unsplittable:
+    except Exception:
+        log.debug("%s cannot be taken apart", code.co_name, exc_info=True)
         return None
 
 

@@ -19,8 +19,8 @@ from ..compiler.modules import child_table
 from ..errors import Place
 from ..util.digest import digest
 from . import syntax
-from .flow import Flow, Node
-from .source import definition, function_from
+from .flow import NO_CALL, Flow, Node
+from .source import FIRST_BODY_LINE, definition, function_from
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Piece:
         lines, origins = [], []
         for node in nodes:
             own = node.source.splitlines()
-            callee = syntax.callee_of(node.call)[1] if node.call else ""
+            callee = syntax.callee_of(node.call)[1] if node.call else NO_CALL
             lines += own
             origins += [Place(short_file(flow.file), node.lines[0], callee)] * len(own)
         body = "\n".join([*lines, f"return ({''.join(f'{name}, ' for name in outputs)})"])
@@ -63,8 +63,8 @@ class Piece:
         return replace(self, source=source, inputs=inputs, origins=(self.origins[0], *self.origins))
 
     def original(self, place: Place) -> Place:
-        is_own = place.file == _file(self.source) and 0 <= place.line - 2 < len(self.origins)
-        return self.origins[place.line - 2] if is_own else place
+        line = place.line - FIRST_BODY_LINE
+        return self.origins[line] if place.file == _file(self.source) and 0 <= line < len(self.origins) else place
 
 
 class LeftOut(nn.Module):
@@ -82,11 +82,12 @@ class View:
 
     def __init__(self, piece: Piece, block: nn.Module, foreign: Collection[str]) -> None:
         """`foreign` are the block's attributes in which foreign code runs."""
-        self._block, reached = block, attributes_reached(type(block), piece.attributes)
+        cls: type = type(block)
+        self._block, reached = block, attributes_reached(cls, piece.attributes)
         self._hidden = dict.fromkeys(name for name in foreign if callable(vars(block).get(name)))
         self._left_out = {*foreign, *(() if reached is None else child_table(block).keys() - reached)}
         self._children: dict[str, Any] = {}
-        self._module: nn.Module = object.__new__(piece_class(type(block), piece.home, piece.source))
+        self._module: nn.Module = object.__new__(piece_class(cls, piece.home, piece.source))
 
     def current(self) -> nn.Module:
         """With the attributes that the block has now."""

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from ..compiler.graph.inspection import short_file
 from ..errors import Place
 from . import syntax
-from .flow import PART, Flow, Node, needed_by, returns
+from .flow import NO_CALL, PART, Flow, Node, needed_by, returns
 from .piece import Piece
 
 _WORTH_A_PIECE = 2  # operations, which a kernel could fuse
@@ -62,7 +62,7 @@ class Script:
         return leg.answers[answer]
 
     def _planned(self, node: Node | None, pending: list[Node]) -> Leg:
-        ahead = []
+        ahead: list[Node] = []
         while node and node not in self.live:
             written = {name for other in pending for name in other.writes}
             if node.test:
@@ -104,9 +104,12 @@ class Script:
 
     def _at(self, place: Place) -> list[Node]:
         nodes = [node for node in self.flow.nodes if place.line in node.lines]
-        named = [node for node in nodes if node.call and _name_called(node) == place.callee]
-        if named and isinstance(named[0].call and named[0].call.func, ast.Name):  # its other calls would fail too
-            return [node for node in self.flow.nodes if _name_called(node) == place.callee]
+        named = [node for node in nodes if (_name_called(node) or NO_CALL) == place.callee]
+        helpers = [
+            node for node in (named if place.callee else nodes) if node.call and isinstance(node.call.func, ast.Name)
+        ]
+        if helpers:  # their other calls would fail too
+            return [node for node in self.flow.nodes if _name_called(node) in map(_name_called, helpers)]
         of_parts = [node for node in nodes if node.call and syntax.callee_of(node.call)[0] == self.cuts.owner]
         compound = [node for node in of_parts if _name_called(node) not in dict(self.cuts.work)]
         return named or (place.callee and (compound or of_parts)) or nodes

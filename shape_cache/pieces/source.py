@@ -11,6 +11,8 @@ from typing import Any
 
 from ..util.digest import nested_code
 
+FIRST_BODY_LINE = 3  # of a function from `function_from`
+
 
 @functools.lru_cache(maxsize=1024)
 def definition(code: CodeType) -> ast.FunctionDef | None:
@@ -22,7 +24,8 @@ def definition(code: CodeType) -> ast.FunctionDef | None:
     if code not in codes:
         return None
     named = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name == code.co_name)
-    return next((node for node in named if [*node.decorator_list, node][0].lineno == code.co_firstlineno), None)
+    starts = {min([node.lineno, *(item.lineno for item in node.decorator_list)]): node for node in named}
+    return starts.get(code.co_firstlineno)
 
 
 @functools.lru_cache(maxsize=8)

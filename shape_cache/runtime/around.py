@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from types import FunctionType, MethodType
@@ -25,6 +26,8 @@ from ..pieces.piece import Piece, View
 from ..pieces.script import Leg, Script
 from ..util.digest import digest
 from .run import Run
+
+log = logging.getLogger("shape_cache")
 
 Values = dict[str, Any]  # a function's variables
 
@@ -68,8 +71,9 @@ class Around:
             return function(*args, **kwargs)
 
     def _is_replacement(self, function: Any) -> bool:
-        is_own = getattr(function, "__self__", None) is self._block
-        return is_own and not any(function.__func__ in vars(base).values() for base in type(self._block).__mro__)
+        is_bound = type(function) is MethodType and function.__self__ is self._block
+        members = (member for base in type(self._block).__mro__ for member in vars(base).values())
+        return is_bound and not any(member is function.__func__ for member in members)
 
     def _script(self, function: Any, place: int, variables: tuple[str, ...]) -> Script | None:
         if type(function) is not FunctionType or is_closure(function):
@@ -104,8 +108,9 @@ class Around:
 
     def _advance(self, script: Script, start: Node, values: Values) -> Position:
         """Up to the next live statement, or less far."""
-        flow, leg, ahead = script.flow, script.leg(start), values.copy()
+        flow, ahead, view = script.flow, values.copy(), None
         try:
+            leg = script.leg(start)
             while True:
                 for node in leg.ahead:
                     flow.run(node, ahead)
@@ -114,9 +119,12 @@ class Around:
                 if any(map(_is_flag, map(ahead.get, leg.stop.test.reads))):  # which the piece might overwrite
                     raise LookupError
                 leg = script.answered(leg, flow.answer(leg.stop.test, ahead))
+            piece = leg.piece and _with_batch_read(leg.piece, flow.batches, ahead)
+            if piece and piece not in self._refused:
+                view, plan = self._views.get(piece) or self._view(piece)
         except Exception:  # in their own order, the statements may give it what it lacks
-            leg = Leg([], start.next, [])
-        piece = leg.piece and _with_batch_read(leg.piece, flow.batches, ahead)
+            log.debug("Statements could not be made into a piece", exc_info=True)
+            leg, piece = Leg([], start.next, []), None
         inputs = tuple(map(ahead.get, piece.inputs)) if piece else ()
 
         def in_order() -> Position:
@@ -125,9 +133,8 @@ class Around:
             inputs = ()
             return _in_order(script, start, leg.stop, values)
 
-        if piece is None or piece in self._refused or any(map(_is_code, inputs)):
+        if piece is None or view is None or any(map(_is_code, inputs)):
             return in_order()
-        view, plan = self._views.get(piece) or self._view(piece)
         block = view.current()
         try:
             results = self._dispatch(self._run, plan, block, block.forward, inputs, {}, eager=in_order)

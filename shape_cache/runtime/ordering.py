@@ -46,7 +46,7 @@ def order_for(run: Run, region: Region, call: Call) -> Order:
 def observing(run: Run, model: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Calls a whole model, and lets an order find out what follows its batch."""
     step = run.meter.current()
-    if step is None or step.observe:
+    if step is None or step.observe or run.model.part == "vae":  # which has no table to share, and large tensors
         return forward(*args, **kwargs)
     step.observe = functools.cache(lambda: _observed(run, model, args, kwargs))
     try:

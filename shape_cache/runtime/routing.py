@@ -37,19 +37,15 @@ def attach(engine: Engine, module: nn.Module, target: Target) -> list[Intercepto
     """They are to be removed last to first."""
     model = target.model
 
-    def call_model(
-        half: str | None, called: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    def call_model(half: str | None, _: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         device = tensors[0].device if tensors else torch.device("cpu")
         setup = target.label, *((tensor.shape, tensor.dtype) for tensor in tensors)
         kind = CallKind(device, model.host.options.workload(args, kwargs), setup, half)
-        return engine.model_call(target, functools.partial(observed, called, forward), args, kwargs, kind)
+        return engine.model_call(target, functools.partial(observed, forward), args, kwargs, kind)
 
-    def observed(called: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def observed(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         assert engine.job
-        if called is not module or model.part == "vae":
-            return forward(*args, **kwargs)
         return observing(engine.run_of(engine.job, target), module, forward, args, kwargs)
 
     def call_block(plan: RegionPlan, *call: Any) -> Any:

@@ -1,42 +1,56 @@
-"""Prints a row for each workflow of each network, and then the counts."""
+"""Prints a row for each workflow of each network, with the reasons for any that falls short, and then the counts."""
 
 import argparse
+import functools
+import multiprocessing
+import re
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 from support.hosts import find_comfyui
 from support.probe_pack.networks import NETWORKS
-from support.speed import speed_up
+from support.speed import choose_kernels, speed_up
 
 from .survey import set_up, survey
+
+MOST_ERROR = 1e-4
+
+
+def networks_of(comfyui):
+    """The names of the classes that this ComfyUI can load as a diffusion model."""
+    text = (comfyui / "comfy" / "model_base.py").read_text("utf-8")
+    return set(re.findall(r"unet_model=(?:\w+\.)*([A-Z]\w+)", text))
 
 
 def main():
     parser = argparse.ArgumentParser(prog="dev.py census", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NETWORK", help="; ".join(NETWORKS))
     parser.add_argument("--inductor", action="store_true", help="build with Inductor, where the default only traces")
-    parser.add_argument("--part", default="1/1", help="such as 1/2, for the first of two processes")
     options = parser.parse_args()
+    if unknown := set(options.names) - set(NETWORKS):
+        parser.error(f"there is no network {min(unknown)}; --help lists them")
+    comfyui = find_comfyui() or sys.exit("No ComfyUI was found. Set COMFYUI_PATH to an install.")
     speed_up()
-    import logging
-    import os
+    choose_kernels(vectorised=False)
+    rows, start = [], functools.partial(set_up, comfyui, inductor=options.inductor)
+    print("| Workflow | Compiled | Share | Builds | Error |\n|---|---|---|---|---|")
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), start) as processes:
+        for found in processes.map(survey, options.names or NETWORKS):
+            for row in found:
+                print(f"| {row.workflow} | {row.verdict} | {row.share:.0%} | {row.builds} | {row.error:.0e} |")
+                print(*(f"    {reason}\n" for reason in row.reasons[:4] if row.verdict != "yes"), sep="", end="")
+            sys.stdout.flush()
+            rows += found
+    known, tried = networks_of(comfyui), {row.network for row in rows}
+    usual = {row.network: row for row in reversed(rows)}
+    compiled = sum(row.is_compiled for row in usual.values())
+    print(f"\nOf {len(known)} networks, {compiled} are compiled in their first workflow,")
+    print(f"and {len(tried - {row.network for row in rows if not row.is_compiled})} in all of theirs.")
+    if not options.names:
+        print("Not in the census:", ", ".join(sorted(known - tried)))
+    if wrong := [row.workflow for row in rows if not row.error < MOST_ERROR]:
+        sys.exit(f"These do not give eager's result: {', '.join(wrong)}")
 
-    if os.environ.get("DBG"):
-        logging.basicConfig(stream=sys.stdout)
-        logging.getLogger("shape_cache").setLevel(10)
-    set_up(find_comfyui() or sys.exit("No ComfyUI was found. Set COMFYUI_PATH."), inductor=options.inductor)
-    part, parts = map(int, options.part.split("/"))
-    for name in (options.names or list(NETWORKS))[part - 1 :: parts]:
-        try:
-            for row in survey(name):
-                print(
-                    f"{row.network} | {row.workflow} | {row.verdict} {row.share:.0%} | {row.builds} builds | {row.error:.0e}",
-                    flush=True,
-                )
-                print(*(f"    {reason}\n" for reason in row.reasons), sep="", end="", flush=True)
-        except Exception:
-            import traceback
 
-            traceback.print_exc(file=sys.stdout)
-
-
-main()
+if __name__ == "__main__":
+    main()

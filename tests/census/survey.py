@@ -1,5 +1,7 @@
 """One warm-up job and then frozen ones, in this process. Each is compared with eager."""
 
+import functools
+import math
 import os
 import tempfile
 from typing import NamedTuple
@@ -17,16 +19,21 @@ LATER = (
 
 
 class Row(NamedTuple):
-    network: str
+    network: str  # the name of its class
     workflow: str
-    builds: int  # in the warm-up
-    share: float  # compiled, in the worst job
-    error: float
-    reasons: list[str]
+    builds: int = 0  # in the warm-up
+    share: float = 0.0  # compiled, in the worst job
+    in_pieces: bool = False
+    error: float = math.nan
+    reasons: tuple[str, ...] = ()
+
+    @property
+    def is_compiled(self):
+        return self.share >= 0.9
 
     @property
     def verdict(self):
-        return "yes" if self.share >= 0.9 else "partly" if self.share > 0 else "no"
+        return "yes" + ", in pieces" * self.in_pieces if self.is_compiled else "partly" if self.share else "no"
 
 
 def set_up(comfyui, *, inductor):
@@ -38,14 +45,20 @@ def set_up(comfyui, *, inductor):
 
 
 def survey(name):
-    network = NETWORKS[name]
-    patcher = load(network)
+    """A row for each of its workflows. One that this ComfyUI cannot run has the error for a reason."""
+    network, rows = NETWORKS[name], []
+    patcher = functools.cache(lambda: load(network))
     for workflow in network.workflows:
-        with tempfile.TemporaryDirectory() as store:
-            yield Row(name, workflow, *_jobs(network, patcher, workflow, store))
+        row = Row(name.partition(",")[0], workflow)
+        try:
+            with tempfile.TemporaryDirectory() as store:
+                rows.append(_filled(row, network, patcher(), store))
+        except Exception as error:
+            rows.append(row._replace(reasons=(repr(error),)))
+    return rows
 
 
-def _jobs(network, patcher, workflow, store):
+def _filled(row, network, patcher, store):
     pack = comfy_blocks.pack
     engine, origin = pack("nodes.server.state").engine, pack("nodes.wrappers.origin").Origin(None, "model")
     engine.caches = type(engine.caches)(lambda: pack("shape_cache.store").open_store(store))
@@ -54,13 +67,15 @@ def _jobs(network, patcher, workflow, store):
     errors, records = [], []
     for job in (WARM_UP, *LATER):
         engine.begin()
-        result = sample(network, compiled, workflow, job)
-        records += engine.end(succeeded=True)
-        errors.append(relative_error(result, sample(network, patcher, workflow, job)))
-    reasons = list(
-        dict.fromkeys(
-            reason for record in records for reason in record.reasons if "Freeze is on, but this" not in reason
-        )
+        try:
+            result = sample(network, compiled, row.workflow, job)
+        finally:
+            records += engine.end(succeeded=True)
+        errors.append(relative_error(result, sample(network, patcher, row.workflow, job)))
+    return row._replace(
+        builds=sum(record.built for record in records),
+        share=min((record.compiled_share for record in records), default=0.0),
+        in_pieces=any(record.in_pieces for record in records),
+        error=max(errors, key=lambda error: math.inf if math.isnan(error) else error),
+        reasons=tuple(dict.fromkeys(reason for record in records[1:] for reason in record.reasons)),
     )
-    share = min((record.compiled_share for record in records), default=0.0)
-    return sum(record.built for record in records), share, max(errors), reasons

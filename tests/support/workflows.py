@@ -42,7 +42,7 @@ class Graph(dict):
     def __init__(self, prefix=""):
         self.prefix = prefix
 
-    def add(self, name, class_type, **inputs):
+    def add(self, name, class_type, /, **inputs):
         self[self.prefix + name] = {"class_type": class_type, "inputs": inputs}
         return [self.prefix + name, 0]
 

@@ -17,7 +17,7 @@ from ...kernels.gelu import gelu
 from ..graph.inspection import value_of
 from ..isolation import own_random_numbers, wrapped
 from ..programs.program import Program
-from ..rewrites import rsqrt
+from ..rewrites import rsqrt, split
 from ..scratch import checked_headers
 from ..versions import keeping_roundings, patched
 from .buffers import SchedulePasses, write_in_place
@@ -109,6 +109,7 @@ def build(
         table = {**select_decomp_table(), **tuning.decompositions}
         table[torch.ops.aten.gelu.default] = functools.partial(gelu, table[torch.ops.aten.gelu.default])
         table[torch.ops.aten.rsqrt.default] = rsqrt
+        table[torch.ops.aten.split.Tensor] = split
         compile_fx.compile_fx(graph, inputs, inner_compile=generate, decompositions=table)
         if len(generated) != 1 or not getattr(generated[0], "source_code", None):
             raise Miss("it computes nothing that Inductor could compile")

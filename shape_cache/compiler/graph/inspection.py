@@ -25,6 +25,7 @@ from ..versions import GUARDS_BOUND_METHODS
 _LIBRARY_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
 _STACK_FRAME = re.compile(r'File "(.+?)", line (\d+), in (\S+)')
 _VERSIONED_PACKAGES = frozenset({"torch", "torchvision", "einops", "builtins", "math", "operator", "_operator"})
+_is_alias = vars(torch._C)["_is_alias_of"]
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -120,7 +121,7 @@ def check_no_views_of_inputs(graph: fx.GraphModule) -> None:
     inputs = [value for value in map(value_of, placeholders(graph)) if isinstance(value, Tensor)]
     for node in graph.graph.output_node().all_input_nodes:
         value = value_of(node)
-        if isinstance(value, Tensor) and any(it is not value and torch._C._is_alias_of(it, value) for it in inputs):
+        if isinstance(value, Tensor) and any(it is not value and _is_alias(it, value) for it in inputs):
             raise refusal("it gives a view of its input", node.stack_trace or "")
 
 

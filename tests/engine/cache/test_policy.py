@@ -139,14 +139,29 @@ def test_an_older_torch_gets_a_backed_batch(store, monkeypatch):
 
 class Positioned(Block):
     def forward(self, x, context, **table):
-        return x + self.mix(x * next(iter(table.values())), context)
+        return x + self.mix(x * sum(table.values()), context)
 
 
-@pytest.mark.parametrize(("name", "builds"), [("freqs", [1, BACKED, 0, 0]), ("unheard_of", [1, 1, 0, 0])])
-def test_a_tensor_broadcast_over_the_batch_is_known_or_learnt(store, name, builds):
+class WithTables(Toy):
+    def forward(self, x, context):
+        return super().forward(x, context, freqs=x.cos(), unheard_of=torch.ones(1, *x.shape[1:]).cumsum(1))
+
+
+class HostsModel(WithTables):
+    """Only a host's own models are run to see what follows the batch."""
+
+    __module__ = "diffusers.models"
+
+
+def test_in_a_hosts_model_what_follows_the_batch_is_observed_whatever_its_name(store):
+    toy = Compiled(store, HostsModel(Positioned))
+    assert [(job.builds, job.compiled) for job in map(toy, (1, 2, 3))] == [(1, True), (BACKED, True), (0, True)]
+
+
+def test_in_another_model_a_tensor_that_is_broadcast_over_the_batch_is_learnt(store):
     toy = Compiled(store, Toy(Positioned))
-    jobs = [toy(batch, **{name: torch.randn(1, 6, WIDTH)}) for batch in (1, 2, 3, 1)]
-    assert [job.builds for job in jobs] == builds
+    jobs = [toy(batch, freqs=torch.randn(1, 6, WIDTH)) for batch in (1, 2, 3, 1)]
+    assert [job.builds for job in jobs] == [1, 1, 0, 0]
     assert all(job.compiled for job in jobs)
 
 

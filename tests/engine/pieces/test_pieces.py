@@ -26,7 +26,7 @@ class Counts(Block):
     def forward(self, x, context):
         y = self.mix(x, context)
         self.calls += 1
-        return x + y * torch.tensor(self.calls)
+        return x + y * self.calls
 
 
 def note(notes, x):
@@ -82,7 +82,6 @@ class Inherits(Breaks):
 
         shift = context.mean()
         x = twice(super().forward(x, context))
-        del shift
         for _ in range(2):
             y = x.tanh()
             x = x + y

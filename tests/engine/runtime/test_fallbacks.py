@@ -64,13 +64,9 @@ ENDLESS["itself"] = ENDLESS
 @pytest.mark.parametrize(
     ("block", "extra", "reason"),
     [
-        (CallsUnguarded, {}, "it calls unguarded, which torch was told not to look into"),
         (Ignores, {"extra": ENDLESS}, "an error came up on the way to its build (RecursionError"),
         (Ignores, {"extra": torch.ones(1).expand(2**15, 2**15)}, "extra is broadcast to a size"),
-        (Breaks, {}, "torch cannot trace it as one graph"),
-        (Counts, {}, "it changes block.calls when it runs"),
         (Averages, {}, "it changes block.total when it runs"),
-        (Appends, {"seen": []}, "it changes seen when it runs"),
     ],
 )
 def test_a_block_that_is_no_pure_graph_runs_eagerly_and_is_not_traced_again(store, block, extra, reason):
@@ -80,13 +76,31 @@ def test_a_block_that_is_no_pure_graph_runs_eagerly_and_is_not_traced_again(stor
     assert jobs[-1].traces == 0
 
 
+@pytest.mark.graph_backend
+@pytest.mark.parametrize(
+    ("block", "extra", "reason"),
+    [
+        (CallsUnguarded, {}, "it calls unguarded, which torch was told not to look into"),
+        (Breaks, {}, "torch cannot trace it as one graph"),
+        (Counts, {}, "it changes block.calls when it runs"),
+        (Appends, {"seen": []}, "it changes seen when it runs"),
+    ],
+)
+def test_one_with_a_line_that_is_none_runs_in_pieces_and_says_why(store, block, extra, reason):
+    toy = Compiled(store, Toy(block))
+    jobs = [toy(**extra) for _ in range(3)]
+    assert all(job.run["compiled_calls"] and job.run["in_pieces"] and reason in job.reasons for job in jobs)
+    assert jobs[-1].builds == 0
+
+
 def test_a_block_compiles_once_its_untraceable_hook_is_gone(warm_store):
     toy = Compiled(warm_store)
     hooks = [block.up.register_forward_hook(lambda *_: torch._dynamo.graph_break()) for block in toy.both()]
-    assert toy().eager
+    assert toy().run["in_pieces"]
     for hook in hooks:
         hook.remove()
-    assert toy().compiled
+    job = toy()
+    assert (job.compiled, job.run["in_pieces"]) == (True, False)
 
 
 @pytest.mark.graph_backend
@@ -118,17 +132,19 @@ def test_a_block_whose_guards_always_fail_is_not_traced_for_ever(store):
 
 
 @pytest.mark.graph_backend
-def test_a_graph_break_costs_no_bucket_and_no_trace_when_frozen_while_other_blocks_are_compiled(store):
+def test_a_graph_break_costs_no_build_and_no_trace_when_frozen(store):
     model = Toy()
     model.stack.append(Breaks())
     toy = Compiled(store, model, freeze_after_warmup=True, max_graphs=1)
     jobs = [toy(tokens=tokens) for tokens in (6, 7, 8)]
     assert [(job.builds, job.run["compiled_calls"], job.run["eager_calls"]) for job in jobs] == [
-        (1, 2, 1),
-        *[(0, 2, 1)] * 2,
+        (2, 3, 0),
+        *[(0, 3, 0)] * 2,
     ]
     assert [(job.run["frozen"], job.traces) for job in jobs[1:]] == [(True, 0)] * 2
-    assert "Breaks ran uncompiled: torch cannot trace it as one graph" in jobs[0].reasons
+    assert (
+        "Breaks runs in pieces, around what cannot be compiled: torch cannot trace it as one graph" in jobs[0].reasons
+    )
 
 
 def test_torch_compile_switched_off(store):

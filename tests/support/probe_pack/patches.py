@@ -163,6 +163,20 @@ class ReplacedPart(Node):
         return (model,)
 
 
+class ReplacedCrossAttention(Node):
+    """For Wan."""
+
+    def run(self, model, strength=1.0):
+        def forward(attention, *args, **kwargs):
+            return type(attention).forward(attention, *args, **kwargs) * strength
+
+        model = model.clone()
+        for index, block in enumerate(model.model.diffusion_model.blocks):
+            path = f"diffusion_model.blocks.{index}.cross_attn.forward"
+            model.add_object_patch(path, MethodType(forward, block.cross_attn))
+        return (model,)
+
+
 class TorchHook(Node):
     """A forward hook on one module, for the length of the job."""
 

@@ -140,22 +140,27 @@ HOOKS = {
     "model offload": (lambda pipeline: pipeline.enable_model_cpu_offload(device="cpu"), 16),
     "group offload": (group_offload("block_level", num_blocks_per_group=1), 16),
     "first block cache": (lambda pipeline: pipeline.transformer.enable_cache(diffusers.FirstBlockCacheConfig(1e9)), 7),
-    "leaf offload": (group_offload("leaf_level"), 0),
-    "sequential offload": (lambda pipeline: accelerate.cpu_offload(pipeline.transformer, CPU), 0),
-    "attention cache": (attention_cache, 0),
+    "leaf offload": (group_offload("leaf_level"), None),
+    "sequential offload": (lambda pipeline: accelerate.cpu_offload(pipeline.transformer, CPU), None),
+    "attention cache": (attention_cache, None),
 }
 
 
-@pytest.mark.parametrize("hook_first", [True, False], ids=["hook first", "compile first"])
+@pytest.mark.parametrize(
+    "hook_first", [True, pytest.param(False, marks=pytest.mark.graph_backend)], ids=["hook first", "compile first"]
+)
 @pytest.mark.parametrize(("hook", "compiled_calls"), HOOKS.values(), ids=HOOKS)
 def test_offloading_and_caches_give_eagers_result_in_either_order(paired, hook, compiled_calls, hook_first):
-    pair = paired(before=hook) if hook_first else paired()
+    settings = {} if compiled_calls else {"freeze_after_warmup": False}  # those inside a block need its pieces
+    pair = paired(before=hook, **settings) if hook_first else paired(**settings)
     if not hook_first:
         pair.change(hook)
-    for _ in range(2):  # each call of a pipeline puts the hooks for model offload on anew
+    for is_first in (True, False):  # each call of a pipeline puts the hooks for model offload on anew
         job = pair(**SMALL, num_inference_steps=4)
-        assert (job.builds, job.run["compiled_calls"]) == (0, compiled_calls), job.reasons
-        assert served(job) if compiled_calls else "a patch runs inside it" in job.reasons
+        if compiled_calls:
+            assert (job.builds, job.run["compiled_calls"], served(job)) == (0, compiled_calls, True), job.reasons
+        else:
+            assert (job.compiled, job.run["in_pieces"], is_first or not job.builds) == (True, True, True), job.reasons
     pair.handle.remove()
     assert pair(**SMALL, num_inference_steps=4).runs == []
     assert pair.error == 0
