@@ -43,6 +43,8 @@ def _as_traced(evaluate: Callable[..., Any], shapes: Any, expression: Any, *args
     try:
         return evaluate(shapes, expression, *args, **kwargs)
     except GuardOnDataDependentSymNode:
+        if isinstance(expression, sympy.Or) and all(isinstance(case, sympy.Eq) for case in expression.args):
+            return sympy.false  # torch asks whether a slice happens to be dense, and otherwise copies it
         batches, sizes = getattr(shapes, "var_to_hint_override", {}), getattr(shapes, "backed_var_to_val", {})
         batch = min(batches.values(), default=1)
         answer, *others = (

@@ -38,7 +38,7 @@ def main():
         for found in processes.map(survey, options.names or NETWORKS):
             for row in found:
                 print(f"| {row.workflow} | {row.verdict} | {row.share:.0%} | {row.builds} | {row.error:.0e} |")
-                print(*(f"    {reason}\n" for reason in row.reasons[:4] if row.verdict != "yes"), sep="", end="")
+                print(*(f"    {reason}\n" for reason in row.reasons[:4] if not row.is_compiled), sep="", end="")
             sys.stdout.flush()
             rows += found
     known, tried = networks_of(comfyui), {row.network for row in rows}

@@ -37,7 +37,8 @@ class Program:
             raise Miss("it draws random numbers")
         self._source, self._constants, self._kernels = source, constants, kernels
         direct, self._call_source, self.sites = rewritten(source)
-        module = load("shape_cache_program", direct, {"async_compile": kernels, "LateFailure": LateFailure})
+        given = {"async_compile": kernels, "as_declared": _as_declared, "LateFailure": LateFailure}
+        module = load("shape_cache_program", direct, given)
         vars(module).update(constants)
         self._call: Callable[..., Sequence[Any]] = module.call
         self._needs_alignment = "async_compile.triton(" in source
@@ -104,6 +105,17 @@ class Program:
         return self._call(inputs, operations, owners, visit)
 
 
+def _as_declared(result: Tensor, sizes: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+    """Some custom ops give another layout than they tell a trace."""
+    try:
+        _assert_layout(result, sizes, strides)
+    except AssertionError:
+        if result.shape != sizes:
+            raise
+        return result.new_empty_strided(sizes, strides).copy_(result)
+    return result
+
+
 def _draws(source: str) -> bool:
     """Attention counts as seeded for its dropout, which is off."""
     called = set(re.findall(r"\baten\.(?!\w*attention)(\w+)\.(\w+)\(", source))
@@ -111,4 +123,5 @@ def _draws(source: str) -> bool:
     return any(torch.Tag.nondeterministic_seeded in its for its in tags)
 
 
+_assert_layout = vars(torch._C._dynamo.guards)["assert_size_stride"]
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled

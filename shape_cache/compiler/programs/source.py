@@ -15,11 +15,12 @@ import torch
 from ..opaque import ATTENTION, UNBIASED, WEIGHTS, Layout, Site
 
 _OPAQUE = "torch.ops.shape_cache."
+_CUSTOM = re.compile(r"'torch\.ops\.(?!aten\.|prims\.)")
 _FALLIBLE = ("torch.ops.", "aten.", "extern_kernels.", "operations[")  # all calls but those of generated kernels
 
 
 def rewritten(source: str) -> tuple[str, str, tuple[Site, ...]]:
-    """The module, which finds its `async_compile` and `LateFailure` as given, and its `call` alone."""
+    """The module, which finds `async_compile`, `as_declared` and `LateFailure` as given, and its `call` alone."""
     tree = ast.parse(source)
     body = [statement for statement in tree.body if _assigned(statement) != "async_compile"]
     if len(body) != len(tree.body) - 1:
@@ -58,6 +59,10 @@ def _call_directly(block: Any, sites: list[Site], layouts: dict[str | None, Layo
             continue
         elif function.startswith("assert_") and _OPAQUE in ast.unparse(statement):
             continue  # each operation checks its own result
+        elif function == "assert_size_stride" and _CUSTOM.search(ast.unparse(statement)):
+            assert isinstance(value, ast.Call)
+            checked = [*map(ast.unparse, value.args)]
+            statement = ast.parse(f"{checked[0]} = as_declared({', '.join(checked[:3])})").body[0]
         elif name:
             layouts[name] = _layout(value, layouts)
         statements.append(statement)

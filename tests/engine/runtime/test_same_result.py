@@ -151,3 +151,19 @@ def test_a_diffusers_unet_is_built_once_for_all_sizes_and_batches(store):
     ]
     assert [(job.builds, job.compiled) for job in jobs] == [(3, True), (3 * BACKED, True), (0, True)]
     assert [bool(job.reasons) for job in jobs] == [False, bool(BACKED), False]
+
+
+@torch.library.custom_op("shape_cache_tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return (x * 2).mT.contiguous().mT
+
+
+doubled.register_fake(torch.empty_like)
+
+
+def test_a_custom_op_may_give_another_layout_than_it_declares(store):
+    class Doubles(Block):
+        def forward(self, x, context):
+            return x + doubled(x).sin()
+
+    assert Unverified(store, Toy(Doubles))().compiled
