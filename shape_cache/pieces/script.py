@@ -80,9 +80,23 @@ class Script:
                     continue
                 if self._is_foreign(node):
                     break
+            if self._would_hold_memory(pending, node):
+                break
             pending.append(node)
             node = node.next
         return self._ended(Leg(ahead, node, pending))
+
+    def _would_hold_memory(self, pending: list[Node], node: Node) -> bool:
+        """A piece keeps its inputs to its end. So it ends before a product, once it is done with a live result."""
+        root, name = syntax.callee_of(node.call) if node.call else (None, "")
+        if root != self.cuts.owner or dict(self.cuts.work).get(name) or sum(map(self._work, pending)) < _WORTH_A_PIECE:
+            return False
+        inputs, written = set[str](), set[str]()
+        for other in pending:
+            inputs |= set(other.reads) - written
+            written.update(other.writes)
+        results = {name for live in self.live for name in live.writes}
+        return any(name in written or name not in node.needed for name in inputs & results)
 
     def _ended(self, leg: Leg) -> Leg:
         nodes, needed = [*leg.pending], set(needed_by(leg.stop))

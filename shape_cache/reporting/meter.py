@@ -103,10 +103,10 @@ class Meter:
             with self._lock:
                 self._record.compiled_calls += calls
 
-    def block_calls(self) -> int:
-        """So far, however they ran."""
-        record, call = self._record, self.current()
-        return record.compiled_calls + record.eager_calls + record.timed_calls + (call.compiled if call else 0)
+    def block_calls(self) -> tuple[int, int]:
+        """The compiled and the eager ones so far, in this thread's model call if it has one."""
+        call = self.current()
+        return (call.compiled, call.eager) if call else (self._record.compiled_calls, self._record.eager_calls)
 
     def count_eager(self) -> None:
         with self._lock:

@@ -125,12 +125,11 @@ class Around:
         except Exception:  # in their own order, the statements may give it what it lacks
             log.debug("Statements could not be made into a piece", exc_info=True)
             leg, piece = Leg([], start.next, []), None
-        inputs = tuple(map(ahead.get, piece.inputs)) if piece else ()
+        inputs = [*map(ahead.get, piece.inputs)] if piece else []
 
         def in_order() -> Position:
-            nonlocal inputs
             ahead.clear()
-            inputs = ()
+            inputs.clear()  # or they would outlive their last use
             return _in_order(script, start, leg.stop, values)
 
         if piece is None or view is None or any(map(_is_code, inputs)):

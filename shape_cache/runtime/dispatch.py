@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -20,7 +21,7 @@ from .around import Around
 from .building import build
 from .long_way import run_live
 from .ordering import enclosing
-from .paced import is_settled, paced
+from .paced import IN_PIECES, is_settled, note_served_in_pieces, paced
 from .quick_way import take_lane
 from .restoring import restore
 from .run import Run
@@ -31,7 +32,7 @@ def dispatch(
     plan: RegionPlan,
     block: nn.Module,
     forward: Callable[..., Any],
-    args: tuple[Any, ...],
+    args: Any,
     kwargs: dict[str, Any],
     objection: Miss | None = None,
     eager: Callable[[], Any] | None = None,
@@ -40,18 +41,21 @@ def dispatch(
 
     `eager` is given for a piece, and runs in the place of its `forward`. A piece that is Obstructed raises that.
     """
-    if run.arounds and not eager and (around := run.arounds.get(_kind_of_call(run, block, args, kwargs))):
-        return _go_around(run, plan, block, around, forward, args, kwargs)
+    around = run.arounds.get(_kind_of_call(run, block, args, kwargs)) if run.arounds and not eager else None
     step = run.meter.current()
-    pace = step.case.paces.get(place_of(plan.id, args, kwargs)) if step and not objection else None
-    if step is None or pace is None:
-        return _decide(run, plan, block, forward, args, kwargs, objection, eager)
+    id = plan.id + IN_PIECES if around else plan.id
+    pace = step.case.paces.get(place_of(id, args, kwargs)) if step and (around or not objection) else None
+    if around:
+        usual = functools.partial(_go_around, run, plan, block, around, forward, args, kwargs)
+    else:
+        usual = functools.partial(_decide, run, plan, block, forward, args, kwargs, objection, eager)
+    if step is None or pace is None or enclosing.get():  # a block's pieces are timed together
+        return usual()
     compiled = step.compiled
     if is_settled(run, step, pace):
-        result = _decide(run, plan, block, forward, args, kwargs, None, eager)
+        result = usual()
     else:
-        usual = functools.partial(_decide, run, plan, block, forward, args, kwargs, None, eager)
-        result = paced(run, plan, block, step, pace, usual, eager or (lambda: forward(*args, **kwargs)))
+        result = paced(run, plan, block, step, pace, usual, lambda: forward(*args, **kwargs))
     run.meter.paced[pace] += step.compiled - compiled
     return result
 
@@ -103,19 +107,24 @@ def _decide(
 def _go_around(
     run: Run, plan: RegionPlan, block: nn.Module, around: Around, forward: Any, args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    """Each of its pieces counts as a call. With none, the block has run uncompiled."""
+    """It counts as one compiled call if all its pieces are. Else each counts, and with none it has run uncompiled."""
     if not plan.paths:  # a part of a block, for which that block answers
         return around(forward, args, kwargs)
-    before, token = run.meter.block_calls(), enclosing.set((block, args, kwargs))
+    step, before = run.meter.current(), run.meter.block_calls()
+    token = enclosing.set((block, args, kwargs))
     try:
         result = around(forward, args, kwargs)
     finally:
         enclosing.reset(token)
-    if run.meter.block_calls() == before:
+    compiled, eager = map(operator.sub, run.meter.block_calls(), before)
+    if not (compiled or eager):
         run.misses.missed(plan.name, Miss(around.reason))
-    else:
-        run.record.in_pieces = True
-        run.record.note(f"{plan.name} runs in pieces, around what cannot be compiled: {around.reason}.")
+        return result
+    run.record.in_pieces = True
+    run.record.note(f"{plan.name} runs in pieces, around what cannot be compiled: {around.reason}.")
+    if step and not eager:
+        step.compiled -= compiled - 1
+        note_served_in_pieces(run, step, plan, block, around.reason, args, kwargs)
     return result
 
 

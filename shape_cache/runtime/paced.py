@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch import nn
@@ -15,14 +15,17 @@ from ..reporting.meter import ModelCall
 from ..timing.pacing import Pace, place_of
 from ..timing.stopwatch import Stopwatch
 from ..util.digest import digest
+from .ordering import enclosing
 from .quick_way import watch_ahead
 from .run import Run
+
+IN_PIECES = " in pieces"  # after a region's id, for the pace of its blocks that are
 
 
 def note_served(run: Run, region: Region, bucket: Bucket, call: Call) -> None:
     """From now on, calls like this one have a pace."""
     step = run.meter.current()
-    if step is None or not region.is_block or not run.model.store.config.measure:
+    if step is None or not region.is_block or not run.model.store.config.measure or enclosing.get():
         return
     place = place_of(region.key["region"], call.args, call.given_kwargs)
     known = step.case.paces.get(place)
@@ -32,10 +35,29 @@ def note_served(run: Run, region: Region, bucket: Bucket, call: Call) -> None:
         name = digest(
             [bucket.header.id, step.kind.half, elements.bit_length(), layers, bool(run.setbacks.not_unpacked)]
         )
-        if known is None or known.name != name:
-            step.case.paces[place] = run.model.paces.pace(name, elements)
-        run.meter.named_paces.add(step.case.paces[place])
-        run.meter.paced[step.case.paces[place]] += known is None
+        _name_pace(run, step, place, name, elements)
+
+
+def note_served_in_pieces(
+    run: Run, step: ModelCall, plan: RegionPlan, block: nn.Module, reason: str, args: Any, kwargs: dict[str, Any]
+) -> None:
+    """The same. Pieces take more Python than one graph, and so may lose where that would win."""
+    place = place_of(plan.id + IN_PIECES, args, kwargs)
+    known = step.case.paces.get(place)
+    if run.model.store.config.measure and known not in run.meter.named_paces:
+        call, host = Call(run.model.host, block, block.forward, args, kwargs), run.model.host
+        elements = max((tensor.numel() for tensor in call.tensors.values()), default=0) or 1
+        layers = sorted({_kind(part) for part in block.modules() if host.layers.manages(part)})
+        name = digest([run.region(plan, call).key, reason, step.kind.half, elements.bit_length(), layers])
+        _name_pace(run, step, place, name, elements)
+
+
+def _name_pace(run: Run, step: ModelCall, place: Hashable, name: str, elements: int) -> None:
+    known = step.case.paces.get(place)
+    if known is None or known.name != name:
+        step.case.paces[place] = run.model.paces.pace(name, elements)
+    run.meter.named_paces.add(step.case.paces[place])
+    run.meter.paced[step.case.paces[place]] += known is None
 
 
 def is_settled(run: Run, step: ModelCall, pace: Pace) -> bool:

@@ -35,6 +35,7 @@ def test_one_warm_up_covers_another_size_batch_and_guidance(server, name, workfl
     first = submit_checked(server, network(name, workflow, waiting_node()))
     later = submit_checked(server, network(name, workflow, compile_node(), job=LATER))
     assert (first.compiled, first.builds > 0, later.compiled, later.builds) == (True, True, True, 0), later.reasons
+    assert later.run["compiled_share"] > 0.95
 
 
 def tuner(scale):

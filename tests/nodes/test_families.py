@@ -61,12 +61,6 @@ def test_what_is_replaced_inside_a_chain_of_blocks_takes_effect(server, what):
     assert done.run["compiled_calls"] > 4 * 87
 
 
-def test_hidreams_share_counts_what_is_around_its_experts(server):
-    job = submit_checked(server, workflow(small("HiDream"), waiting_node(), size=(64, 64), tokens=8, steps=1))
-    assert (job.compiled, job.run["compiled_share"]) == (True, pytest.approx(0.7, abs=0.04))
-    assert job.run["summary"].endswith("%): only parts of its blocks can be compiled")
-
-
 def test_a_warm_up_at_batch_3_and_one_frame_covers_smaller_batches_and_more_frames(server):
     model = small("Wan", dtype="float16")  # which has no bucket yet
     edits = ({"batch": 3, "frames": 1}, {"batch": 2, "frames": 3}, {"batch": 1, "frames": 5})

@@ -35,6 +35,15 @@ def test_kjnodes_on_wan(server, kjnodes, name, inputs, setting, values, part):
     check_around(server, WAN, weak, strong, "in ComfyUI-KJNodes", effect=-1 if part == "ffn" else 1e-3)
 
 
+def test_a_block_in_pieces_holds_no_activation_longer_than_eager(server):
+    peaks, patch = [], ("ReplacedCrossAttention", {})
+    assert server.submit(workflow(WAN, patch, waiting_node(), **FIRST)).compiled
+    for node in ([], [compile_node()]):
+        server.submit(workflow(WAN, patch, *node, ("Measured", {"memory": True}), size=(512, 512), tokens=8))
+        peaks.append(max(server.request("/probe/measured")["bytes"]))
+    assert peaks[1] < 1.01 * peaks[0]  # one more activation is 1.1
+
+
 def test_under_block_swap_a_blocks_parts_are_compiled(server):
     check_around(server, WAN, ("SwappedBlocks", {}), ("SwappedBlocks", {}), "on forward from SwappedBlocks.run", -1)
 

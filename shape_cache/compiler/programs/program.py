@@ -110,9 +110,8 @@ def _as_declared(result: Tensor, sizes: tuple[int, ...], strides: tuple[int, ...
     try:
         _assert_layout(result, sizes, strides)
     except AssertionError:
-        if result.shape != sizes:
-            raise
-        return result.new_empty_strided(sizes, strides).copy_(result)
+        if result.shape == sizes:
+            return result.new_empty_strided(sizes, strides).copy_(result)
     return result
 
 

@@ -59,10 +59,10 @@ def _call_directly(block: Any, sites: list[Site], layouts: dict[str | None, Layo
             continue
         elif function.startswith("assert_") and _OPAQUE in ast.unparse(statement):
             continue  # each operation checks its own result
-        elif function == "assert_size_stride" and _CUSTOM.search(ast.unparse(statement)):
+        elif function in ("assert_size_stride", "assert_tensor_metadata") and _CUSTOM.search(ast.unparse(statement)):
             assert isinstance(value, ast.Call)
             checked = [*map(ast.unparse, value.args)]
-            statement = ast.parse(f"{checked[0]} = as_declared({', '.join(checked[:3])})").body[0]
+            statements += ast.parse(f"{checked[0]} = as_declared({', '.join(checked[:3])})").body
         elif name:
             layouts[name] = _layout(value, layouts)
         statements.append(statement)

@@ -111,7 +111,7 @@ def test_so_it_does_while_no_piece_has_a_build(store, block):
 @pytest.mark.vectorised
 def test_a_frozen_restart_finds_the_pieces_with_no_trace(store):
     first = Compiled(store, Toy(Breaks), freeze_after_warmup=True)()
-    assert (first.builds, first.run["compiled_calls"], first.run["eager_calls"]) == (2, 4, 0)
+    assert (first.builds, first.run["compiled_calls"], first.run["eager_calls"]) == (2, 2, 0)
     assert "Breaks runs in pieces, around what cannot be compiled: torch cannot trace it" in first.reasons
     job = Compiled(store, Toy(Breaks), freeze_after_warmup=True)(batch_like_1(3), 11)
     assert (job.run["frozen"], job.compiled, job.builds, job.traces) == (True, True, 0, 0)

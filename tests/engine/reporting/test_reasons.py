@@ -110,3 +110,18 @@ def test_each_run_logs_one_line_and_the_report_is_bounded(warm_store, caplog):
     report = toy.handle.report()
     assert [run["restored"] for run in report["runs"]] == [0] * KEPT_RUNS
     assert [bucket["hits"] for bucket in report["models"][0]["buckets"]] == [2 * (KEPT_RUNS + 1)]
+
+
+class WithExperts(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.experts, self.around = torch.nn.ModuleList([Block(), Block()]), torch.nn.Linear(width, 8 * width)
+
+    def forward(self, x, context):
+        return sum(expert(x, context) for expert in self.experts) * self.around(x).mean()
+
+
+def test_the_share_counts_the_layers_that_are_in_no_region(store):
+    job = Compiled(store, Toy(WithExperts))()
+    assert (job.compiled, job.run["compiled_share"]) == (True, pytest.approx(0.5, abs=0.01))
+    assert job.run["summary"].endswith("%): only parts of its blocks can be compiled")

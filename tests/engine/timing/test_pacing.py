@@ -7,7 +7,7 @@ import types
 import pytest
 import torch
 from support import relative_error
-from support.toys import Compiled, Overwrites, Toy, spoil, toy_inputs
+from support.toys import Block, Compiled, Overwrites, Toy, spoil, toy_inputs
 from torch import nn
 
 from shape_cache.blocks.host import Host
@@ -77,6 +77,25 @@ def test_a_region_that_is_slower_compiled_runs_eagerly_for_a_week_unless_the_job
     monkeypatch.setattr(pacing, "time", types.SimpleNamespace(time=lambda: later))
     costs.compiled = 1.0
     assert calls(job(Compiled(warm_store))) == (24 - PAIRS, PAIRS, 0)
+
+
+class InTwoPieces(Block):
+    def forward(self, x, context):
+        x = x + self.mix(x, context)
+        torch._dynamo.graph_break()
+        return x + self.mix(x, context)
+
+
+@pytest.mark.graph_backend
+@pytest.mark.parametrize(("each", "stays"), [(0.9, True), (1.2, False)])
+def test_a_blocks_pieces_are_timed_together_against_the_whole_block(store, costs, each, stays):
+    toy, costs.compiled = Compiled(store, Toy(InTwoPieces), verify=False), each
+    job(toy)
+    run = job(toy)
+    assert (calls(run), "faster that way" in " ".join(run["reasons"])) == (
+        (24, 0, 0) if stays else (2, 0, 22),
+        not stays,
+    )
 
 
 @pytest.mark.parametrize(

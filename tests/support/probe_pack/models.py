@@ -132,7 +132,6 @@ class RandomPrompt(Node):
         generator = torch.Generator().manual_seed(seed)
         text = torch.randn(1, tokens, width, generator=generator)
         options = {"pooled_output": torch.randn(1, POOLED_WIDTH, generator=generator)}
-        options["conditioning_llama3"] = text[:, None]  # only HiDream reads it
         if masked:
             options["attention_mask"] = (torch.arange(tokens) < tokens - 2).long()[None]
         return ([[text, options]],)
