@@ -98,6 +98,12 @@ EXTRAS = {
     "one-level UNet": Family("SD15", unet([1], [1], 1)),
     "SD1.5 of one width": Family("SD15", FAMILIES["SD1.5"].config | {"channel_mult": [1, 1, 1, 1]}),
     "SDXL of one width": Family("SDXL", FAMILIES["SDXL"].config | {"channel_mult": [1, 1, 1]}),
+    "HiDream": Family(
+        "HiDream",
+        {"patch_size": 2, "in_channels": 16, "num_layers": 0, "num_single_layers": 2, "llama_layers": [0, 0]}
+        | {"attention_head_dim": 32, "num_attention_heads": 8, "axes_dims_rope": [16, 8, 8]}
+        | {"caption_channels": [TEXT_WIDTH] * 2, "text_emb_dim": POOLED_WIDTH},
+    ),
     # For host time: the real depths, with next to no arithmetic.
     "deep Flux": Family(
         "Flux",
