@@ -123,6 +123,7 @@ def test_the_engine_imports_no_host_and_the_pack_only_imports_itself_relatively(
         "packaging",
         "platformdirs",
         "safetensors",
+        "sympy",
         "torch",
         "tqdm",
         "triton",

@@ -97,13 +97,13 @@ class Flow:
         ways = [(node, way) for node in self.nodes if not node.test for way in {True, not node.call}]
         self._functions = {(node, way): self._function(node, is_direct=way) for node, way in ways}
         found = ", ".join(f"{name!r}: {name}" for name in self.parameters)
-        self._binder = function_from(f"def {self.name}({ast.unparse(tree.args)}): return {{{found}}}", {}, self.file)
+        self._reader = function_from(f"def {self.name}({ast.unparse(tree.args)}): return {{{found}}}", {}, self.file)
 
-    def bind(self, function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    def at_start(self, function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The variables at the start of a call."""
-        binder = FunctionType(self._binder.__code__, {}, argdefs=function.__defaults__)
-        binder.__kwdefaults__ = function.__kwdefaults__
-        values: dict[str, Any] = binder(*args, **kwargs)
+        reader = FunctionType(self._reader.__code__, {}, argdefs=function.__defaults__)
+        reader.__kwdefaults__ = function.__kwdefaults__
+        values: dict[str, Any] = reader(*args, **kwargs)
         values[CLASS] = function.__closure__[0].cell_contents if function.__closure__ else None
         return values
 

@@ -74,9 +74,6 @@ class LeftOut(nn.Module):
         raise TypeError("a piece of a block has called a part that it does not have")
 
 
-_LEFT_OUT = LeftOut().eval()
-
-
 class View:
     """A piece on one live block."""
 
@@ -86,13 +83,14 @@ class View:
         self._block, reached = block, attributes_reached(cls, piece.attributes)
         self._hidden = dict.fromkeys(name for name in foreign if callable(vars(block).get(name)))
         self._left_out = {*foreign, *(() if reached is None else child_table(block).keys() - reached)}
+        self._absent = LeftOut().eval()
         self._children: dict[str, Any] = {}
         self._module: nn.Module = object.__new__(piece_class(cls, piece.home, piece.source))
 
     def current(self) -> nn.Module:
         """With the attributes that the block has now."""
         children = {
-            name: _LEFT_OUT if name in self._left_out and child is not None else child
+            name: self._absent if name in self._left_out and child is not None else child
             for name, child in child_table(self._block).items()
         }
         if children != self._children:  # else a watch on the table would not hold

@@ -108,11 +108,11 @@ class Meter:
         call = self.current()
         return (call.compiled, call.eager) if call else (self._record.compiled_calls, self._record.eager_calls)
 
-    def count_eager(self) -> None:
+    def count_eager(self, calls: int = 1) -> None:
         with self._lock:
-            self._record.eager_calls += 1
+            self._record.eager_calls += calls
         if call := self.current():
-            call.eager += 1
+            call.eager += calls
 
     def count_timed(self, call: ModelCall) -> None:
         """A block call that ran eagerly only in order to be timed."""

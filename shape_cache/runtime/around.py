@@ -64,7 +64,7 @@ class Around:
         plain, given = _unbound(function, args)
         place = next((index for index, value in enumerate(given) if value is self._block), None)
         if place is not None and not self._is_replacement(function) and (script := self._script(plain, place, ())):
-            values = script.flow.bind(plain, given, kwargs)
+            values = script.flow.at_start(plain, given, kwargs)
             codes = [name for name, value in values.items() if _is_code(value) and value is not self._block]
             return self._walk(functools.partial(self._script, plain, place, (*codes,)), script.flow.first, values)
         with routed(self._routes([function, *given, *kwargs.values()])):

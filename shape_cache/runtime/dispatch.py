@@ -107,7 +107,7 @@ def _decide(
 def _go_around(
     run: Run, plan: RegionPlan, block: nn.Module, around: Around, forward: Any, args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    """It counts as one compiled call if all its pieces are. Else each counts, and with none it has run uncompiled."""
+    """It counts as one call if all its pieces ran the same way. With no piece, it has run uncompiled."""
     if not plan.paths:  # a part of a block, for which that block answers
         return around(forward, args, kwargs)
     step, before = run.meter.current(), run.meter.block_calls()
@@ -122,7 +122,9 @@ def _go_around(
         return result
     run.record.in_pieces = True
     run.record.note(f"{plan.name} runs in pieces, around what cannot be compiled: {around.reason}.")
-    if step and not eager:
+    if not compiled:
+        run.meter.count_eager(1 - eager)
+    elif step and not eager:
         step.compiled -= compiled - 1
         note_served_in_pieces(run, step, plan, block, around.reason, args, kwargs)
     return result

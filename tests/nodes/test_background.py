@@ -91,8 +91,10 @@ def test_another_packs_model_is_built_by_the_worker_and_so_are_its_pieces(fresh)
         fresh.request("/probe/counts"),
         ("LaterModel", {"family": "unknown", "change": "attention in a closure"}),
     )
-    assert submit_checked(fresh, workflow(model, NODE, **SMALL)).eager
+    first = submit_checked(fresh, workflow(model, NODE, **SMALL))
     fresh.wait_for_builds()
+    (run,) = fresh.request(f"/shape_cache/runs/{first.id}")["runs"]
+    assert (first.eager, [reason for reason in run["reasons"] if "in the server" in reason]) == (True, [])
     job = submit_checked(fresh, workflow(model, NODE, size=(96, 64), batch=batch_like_1(2)))
     assert (job.compiled, job.run["in_pieces"], fresh.request("/probe/counts")) == (True, True, before)
 

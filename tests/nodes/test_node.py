@@ -80,6 +80,7 @@ def test_the_status_route_and_one_log_line_for_a_run(warm):
         **{"prompt_id": job.id, "node_id": "model0", "workflow_id": None, "state": "finished", **measured},
         **{"architecture": "Flux", "label": "flux.safetensors", "settings": dataclasses.asdict(Settings())},
         **{"frozen": False, "built": 0, "restored": 0, "queued_builds": False, "compiled_calls": 48, "eager_calls": 0},
+        "in_pieces": False,
         **{"mixed_seconds": 0, "eager_seconds": 0, "activity": None, "sizes": ["256x256", "384x384"]},
         **{"timed_calls": 0, "speed": None, "peak_vram_bytes": None, "chosen_share": 1, "compiled_share": 1},
         **{"summary": "compiled, with no build", "reasons": [], "misses": []},
