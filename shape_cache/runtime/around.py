@@ -67,7 +67,8 @@ class Around:
             values = script.flow.at_start(plain, given, kwargs)
             codes = [name for name, value in values.items() if _is_code(value) and value is not self._block]
             return self._walk(functools.partial(self._script, plain, place, (*codes,)), script.flow.first, values)
-        with routed(self._routes([function, *given, *kwargs.values()])):
+        owners = (value.__self__ if type(value) is MethodType else value for value in (*given, *kwargs.values()))
+        with routed(self._routes([function, *owners])):
             return function(*args, **kwargs)
 
     def _is_replacement(self, function: Any) -> bool:

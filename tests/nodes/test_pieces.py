@@ -1,7 +1,7 @@
 """A block with another pack's code in it is compiled around that code, which runs live at any strength."""
 
 import pytest
-from support.versions import batch_like_1
+from support.versions import batch_like_1, needs_lines
 from support.workflows import compile_node, kjnode, small, submit_checked, waiting_node, with_and_without, workflow
 
 pytestmark = pytest.mark.comfyui
@@ -68,6 +68,7 @@ def test_hypertile(server):
         assert (job.compiled, job.builds * (side == 40)) == (True, 0)
 
 
+@needs_lines
 @pytest.mark.parametrize(
     "change",
     ["a layer's weight is cast", "attention in a closure", "a checkpoint's own attention", "a norm's cast_weight"],

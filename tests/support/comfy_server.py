@@ -108,7 +108,8 @@ class Server(Loopback):
         work = {name: count - before[name] for name, count in self.request("/probe/counts").items()}
         if not any(node["inputs"].get("background") for node in workflow.values()):
             # Only a test that names the setting expects a job to leave a build to a worker.
-            assert not [run["reasons"] for run in runs if run["queued_builds"] and run["eager_calls"]]
+            unasked = [run["reasons"] for run in runs if run["queued_builds"] and run["eager_calls"]]
+            assert not unasked, unasked
         return Job(
             id=id,
             error=messages.get("execution_error") or messages.get("execution_interrupted"),

@@ -10,6 +10,9 @@ _MARKING = inspect.signature(torch._dynamo.decorators.mark_unbacked).parameters
 UNBACKED = {"hint_override", "shape_id", "min", "max"} <= set(_MARKING)
 BACKED = int(not UNBACKED)  # the builds of a region at the first batch of the other kind
 needs_unbacked = pytest.mark.skipif(not UNBACKED, reason="this torch has no unbacked batch")
+needs_lines = pytest.mark.skipif(
+    torch.__version__ < "2.14", reason="this torch may not tell at which line a trace fails"
+)
 
 
 def batch_like_1(batch):

@@ -104,7 +104,8 @@ class TestFirstStart:
         ("patch", "reason"), [("wrapper", ""), ("attention", "attn2_output_patch"), ("norm", "group_norm_wrapper")]
     )
     def test_another_extensions_patch_is_applied(self, forge, patch, reason):
-        plain, job = forge.generate(ON), forge.checked(patch=patch)
+        never = {"override_settings": {"shape_cache_warmup_runs": 0}}  # so no piece is built
+        plain, job = forge.generate(ON), forge.checked(FROZEN, patch=patch, **never)
         assert (relative_error(job.latents, plain.latents) > 1e-3, job.builds) == (True, 0)
         assert f"a patch runs inside it ({reason} from " in job.reasons if reason else served(job)
         assert job.run["compiled_calls"] > 0
@@ -212,3 +213,7 @@ class TestAfterARestart:
             accordion.get_by_role("button", name="Shape Cache").click()
             accordion.get_by_role("button", name="Refresh the status").click()
             expect(accordion).to_contain_text(f"No build is stored in {tmp_path / 'elsewhere'} yet.")
+
+    def test_a_block_with_another_extensions_patch_is_built_in_pieces(self, forge):
+        assert forge.checked(patch="attention").run["in_pieces"]
+        assert forge.wait_for(lambda: forge.checked(patch="attention").compiled)

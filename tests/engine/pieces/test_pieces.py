@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.toys import NEVER_BUILD, WIDTH, Block, Compiled, Toy
-from support.versions import batch_like_1
+from support.versions import batch_like_1, needs_lines
 
 pytestmark = pytest.mark.graph_backend
 
@@ -89,7 +89,8 @@ class Inherits(Breaks):
         return x
 
 
-TRICKY = [Breaks, Counts, LooksAtWhatItHasNoted, ReadsBeforeACall, WritesThroughAView, MakesACopy, Inherits]
+WITH_EFFECTS = [pytest.param(block, marks=needs_lines) for block in (Counts, LooksAtWhatItHasNoted, ReadsBeforeACall)]
+TRICKY = [Breaks, WritesThroughAView, MakesACopy, Inherits, *WITH_EFFECTS]
 
 
 @pytest.mark.parametrize("block", TRICKY)

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 from support.toys import Block, Compiled, Overwrites, Toy, spoil
-from support.versions import needs_unbacked
+from support.versions import needs_lines, needs_unbacked
 from torch._inductor.select_algorithm import extern_kernels
 
 from shape_cache.cache.region import SPARE_TRACES
@@ -82,8 +82,8 @@ def test_a_block_that_is_no_pure_graph_runs_eagerly_and_is_not_traced_again(stor
     [
         (CallsUnguarded, {}, "it calls unguarded, which torch was told not to look into"),
         (Breaks, {}, "torch cannot trace it as one graph"),
-        (Counts, {}, "it changes block.calls when it runs"),
-        (Appends, {"seen": []}, "it changes seen when it runs"),
+        pytest.param(Counts, {}, "it changes block.calls when it runs", marks=needs_lines),
+        pytest.param(Appends, {"seen": []}, "it changes seen when it runs", marks=needs_lines),
     ],
 )
 def test_one_with_a_line_that_is_none_runs_in_pieces_and_says_why(store, block, extra, reason):

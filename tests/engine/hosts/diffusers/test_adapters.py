@@ -47,7 +47,8 @@ def test_pag_compiles_after_a_plain_call_and_after_an_untraceable_processor(stor
     pair = Paired(store, with_pag)
     assert pair(**SMALL, pag_scale=0.0).compiled
     pair.change(lambda pipeline: pipeline.unet.set_attn_processor(Untraceable()))
-    assert "torch cannot trace it" in pair(**SMALL, pag_scale=0.0).reasons
+    job = pair(**SMALL, pag_scale=0.0)
+    assert (job.compiled, job.run["in_pieces"], "torch cannot trace it" in job.reasons) == (True, True, True)
     pair.change(lambda pipeline: pipeline.unet.set_attn_processor(AttnProcessor2_0()))
     guided, again = pair(**SMALL, pag_scale=3.0), pair(**SMALL, pag_scale=3.0)
     assert [(job.compiled, job.builds) for job in (guided, again)] == [(True, 1), (True, 0)], guided.reasons
