@@ -61,7 +61,9 @@ def _routes_of(model: nn.Module, run: Run, plan: RegionPlan, patcher: Any, paths
         if type(block).__name__ != plan.class_name:
             objection = Miss(f"a patch replaces it with a {type(block).__name__}")
         elif patcher:
-            objection = obstruction(object_patches(patcher, model, path))
+            if (key := (id(patcher), path)) not in run.objections:
+                run.objections[key] = obstruction(object_patches(patcher, model, path))
+            objection = run.objections[key]
         routes[block] = functools.partial(usual, objection=objection) if objection else usual
     return routes
 

@@ -18,7 +18,7 @@ from ..compiler.modules import children
 from ..errors import Obstacles
 from .flow import flow_of
 from .piece import attributes_reached
-from .script import Cuts, Script, script_of
+from .script import WORTH_A_PIECE, Cuts, Script, script_of
 
 
 def foreign_attributes(block: nn.Module, obstacles: Obstacles, layers: Layers) -> frozenset[str]:
@@ -56,12 +56,14 @@ def script_for(
     called = {name: flow.scope.get(name) for name in function.__code__.co_names} if obstacles.patches else {}
     helpers = {name: it for name, it in called.items() if isinstance(it, FunctionType)}
     names = {*variables, *(name for name, helper in helpers.items() if obstacles.patches & texts_of([helper]))}
-    work = tuple((name, _work(child, layers)) for name, child in children(block) if is_single_layer(child, layers))
+    work = tuple((name, _work(child, layers)) for name, child in children(block))
     return script_of(flow, Cuts(flow.positional[place], foreign, frozenset(names), obstacles.places, work))
 
 
 def _work(layer: nn.Module, layers: Layers) -> int:
     """A norm or an activation can be fused, and a product cannot."""
+    if not is_single_layer(layer, layers):
+        return WORTH_A_PIECE
     if layers.manages(layer):
         return int(layer_kind(layer) in FUSED)
     return int(not isinstance(layer, (nn.Identity, nn.Dropout)))

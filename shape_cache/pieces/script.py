@@ -18,7 +18,7 @@ from . import syntax
 from .flow import NO_CALL, PART, Flow, Node, needed_by, returns
 from .piece import Piece
 
-_WORTH_A_PIECE = 2  # operations, which a kernel could fuse
+WORTH_A_PIECE = 2  # operations, which a kernel could fuse
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Cuts:
     attributes: frozenset[str]  # of the block, in which foreign code runs
     names: frozenset[str]  # of variables and global functions that are, or call, foreign code
     places: frozenset[Place]
-    work: tuple[tuple[str, int], ...]  # for the block's single layers, the operations that a call of one stands for
+    work: tuple[tuple[str, int], ...]  # for each of the block's parts, the operations that a call of one stands for
 
 
 @dataclass(eq=False)
@@ -88,8 +88,9 @@ class Script:
 
     def _would_hold_memory(self, pending: list[Node], node: Node) -> bool:
         """A piece keeps its inputs to its end. So it ends before a product, once it is done with a live result."""
-        root, name = syntax.callee_of(node.call) if node.call else (None, "")
-        if root != self.cuts.owner or dict(self.cuts.work).get(name) or sum(map(self._work, pending)) < _WORTH_A_PIECE:
+        called = syntax.attributes_of(self.cuts.owner, [node.call.func]) if node.call else None
+        is_product = any(work != 1 for name, work in self.cuts.work if name in (called or ()))
+        if not is_product or sum(map(self._work, pending)) < WORTH_A_PIECE:
             return False
         inputs, written = set[str](), set[str]()
         for other in pending:
@@ -103,7 +104,7 @@ class Script:
         while nodes and (nodes[-1].is_clerical or _name_called(nodes[-1]) in syntax.VIEWS):
             leg.after.insert(0, nodes.pop())
             needed = needed.difference(leg.after[0].writes).union(leg.after[0].reads)
-        if sum(map(self._work, nodes)) < _WORTH_A_PIECE:
+        if sum(map(self._work, nodes)) < WORTH_A_PIECE:
             return leg
         outputs = [name for name in dict.fromkeys(name for node in nodes for name in node.writes) if name in needed]
         for index, node in enumerate(nodes):  # a size is no result of a graph, so it is also looked up ahead
@@ -125,7 +126,7 @@ class Script:
         if helpers:  # their other calls would fail too
             return [node for node in self.flow.nodes if _name_called(node) in map(_name_called, helpers)]
         of_parts = [node for node in nodes if node.call and syntax.callee_of(node.call)[0] == self.cuts.owner]
-        compound = [node for node in of_parts if _name_called(node) not in dict(self.cuts.work)]
+        compound = [node for node in of_parts if self._work(node) >= WORTH_A_PIECE]
         return named or (place.callee and (compound or of_parts)) or nodes
 
     def _is_live(self, node: Node) -> bool:
@@ -154,7 +155,7 @@ class Script:
             if isinstance(item, ast.Call) and not syntax.is_clerical(item):
                 root, name = syntax.callee_of(item)
                 is_idle = name in (*syntax.VIEWS, *syntax.MOSTLY_IDLE) or "attention" in name
-                work += layers.get(name, _WORTH_A_PIECE) if root == self.cuts.owner else not is_idle
+                work += layers.get(name, WORTH_A_PIECE) if root == self.cuts.owner else not is_idle
             work += isinstance(item, ast.AugAssign) or (isinstance(item, ast.BinOp) and not syntax.is_size(item))
         return work
 

@@ -113,6 +113,7 @@ def keeping_watches(run: Run, watched: Watched) -> Iterator[None]:
         lanes = (lane for lanes in run.lanes.values() for lane in lanes)
         watched.update({lane.shortcut: lane.blocks for lane in lanes if not is_piece(next(iter(lane.blocks), None))})
         run.arounds.clear()
+        run.objections.clear()
         run.lanes.clear()  # the host may want to free the blocks before the job ends
 
 

@@ -18,7 +18,7 @@ from ..cache.ledger import Batch
 from ..cache.model import ModelCache
 from ..cache.region import Bucket, Region
 from ..cache.store_view import StoreView
-from ..errors import Frozen
+from ..errors import Frozen, Miss
 from ..kernels.packed import Unpacker
 from ..reporting.meter import Meter
 from ..reporting.miss_log import MissLog
@@ -44,6 +44,7 @@ class Run:
         self.setbacks = Setbacks()
         self.lanes: dict[str, list[Lane]] = {}  # by the region's id
         self.arounds: dict[Hashable, Any] = {}  # by block and kind of call, those that run in pieces
+        self.objections: dict[Hashable, Miss | None] = {}  # what its host has found against blocks in this pass
         self.watched = Watched()  # by an earlier pass, until a lane takes them
         self.may_choose_eager = not warming and self.settings.on_miss == "eager"
         self.counts = True  # towards `warmup_runs`
