@@ -15,12 +15,14 @@ from ...shape_cache.blocks.host import Process
 from ...shape_cache.buckets.machine import package_version
 from ...shape_cache.compiler import Tuning
 from ..kernels import activations, convolutions, query_layout, rope
+from ..quirks import wan_timesteps
 from ..worker_setup import take_flags
 
 
 class ComfyProcess(Process):
     may_write_inputs = False
     check_cancel = staticmethod(model_management.throw_exception_if_processing_interrupted)
+    substitute = staticmethod(wan_timesteps.substitute)
 
     def ingredients(self) -> dict[str, str]:
         version = package_version("comfy-kitchen")

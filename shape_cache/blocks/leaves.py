@@ -1,14 +1,19 @@
-"""Walks nested arguments: tuples, lists, dicts, dataclasses, and plain objects that hold tensors."""
+"""Walks nested arguments: tuples, lists, dicts, dataclasses, and plain objects and closures that hold tensors."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
+import dis
 import functools
 from collections.abc import Callable, Iterable
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import torch
+
+from ..compiler.bindings.checklist import may_keep
+from ..util.digest import nested_code
 
 VALUES = (type(None), bool, int, float, str, torch.dtype)  # the leaves, tensors apart, that tell calls from each other
 _COMMON_LEAVES = frozenset({torch.Tensor, type(None), int})
@@ -39,6 +44,12 @@ def map_leaves(value: Any, name: str, replace: Callable[[str, Any], Any]) -> Any
         return tuple.__new__(type(value), new.values())
     if isinstance(value, (tuple, list)):
         return type(value)(new.values())
+    if type(value) is CellType:
+        return CellType(*new.values())
+    if type(value) is FunctionType:
+        function = FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, *new.values())
+        function.__kwdefaults__, function.__dict__ = value.__kwdefaults__, value.__dict__
+        return function
     result = copy.copy(value)
     for key, item in new.items():
         if isinstance(result, dict):
@@ -57,6 +68,10 @@ def items_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
         return value.items()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    if type(value) is FunctionType:  # under the names that Dynamo has for these steps
+        return [("__closure__", value.__closure__)] if _closes_over_data(value) else None
+    if type(value) is CellType:
+        return [("cell_contents", value.cell_contents)]
     cls: type = type(value)
     slots = _slots(cls)
     if slots is None:
@@ -74,6 +89,24 @@ def _slots(cls: type) -> tuple[str, ...] | None:
         return None
     named = (vars(base).get("__slots__", ()) for base in bases)
     return tuple(name for names in named for name in ([names] if isinstance(names, str) else names) if name[:2] != "__")
+
+
+def _closes_over_data(function: FunctionType) -> bool:
+    """Over tensors, and over nothing that it could change."""
+    try:
+        held = [cell.cell_contents for cell in function.__closure__ or ()]
+        data = [item for item in held if not (isinstance(item, (type, FunctionType)) and may_keep(item))]
+    except ValueError:  # one of its variables is not set yet
+        return False
+    if not all(type(item) is not list and _is_data(item) for item in data) or _sets_outer_variables(function.__code__):
+        return False
+    return any(isinstance(leaf, torch.Tensor) for leaf in leaves(data).values())
+
+
+@functools.lru_cache(maxsize=1024)
+def _sets_outer_variables(code: CodeType) -> bool:
+    steps = (step for inner in nested_code(code) for step in dis.get_instructions(inner))
+    return any(step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in code.co_freevars for step in steps)
 
 
 def _is_data(value: Any) -> bool:

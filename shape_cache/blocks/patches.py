@@ -37,13 +37,15 @@ class Finding(NamedTuple):
 
 
 def obstruction(found: list[Finding]) -> Obstructed | None:
+    if not found:
+        return None
     words = ", ".join([*dict.fromkeys(finding.words for finding in found)][:4])
     obstacles = functools.reduce(operator.or_, (finding.obstacles for finding in found), Obstacles())
-    return Obstructed(f"a patch runs inside it ({words})", obstacles) if found else None
+    return Obstructed(f"a patch runs inside it ({words})", obstacles)
 
 
 def refuse(found: list[Finding]) -> None:
-    if found and (cause := obstruction(found)):
+    if cause := obstruction(found):
         raise cause
 
 

@@ -29,8 +29,8 @@ from .stand_ins import StandIn, layer_kind
 
 log = logging.getLogger("shape_cache")
 
-# By block, leaf and dimension: how many times the batch a size is.
-Observation = dict[nn.Module, dict[str, dict[int, int]]]
+# By the block's path, the leaf and the dimension: how many times the batch a size is.
+Observation = dict[str, dict[str, dict[int, int]]]
 _DEPTH = 8  # to which a model's settings and arguments are copied
 
 
@@ -53,7 +53,7 @@ def observe(
         one = _Probe(host, paths, 1).shapes(model, args, kwargs)
         two = _Probe(host, paths, 2).shapes(model, args, kwargs) if one else {}
     return {
-        model.get_submodule(path): {leaf: _doubled(shape, two[path].get(leaf, ())) for leaf, shape in one[path].items()}
+        path: {leaf: _doubled(shape, two[path].get(leaf, ())) for leaf, shape in one[path].items()}
         for path in one.keys() & two.keys()
     }
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import enum
 import functools
+import importlib
 import io
+import marshal
 import pickle
 import sys
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -50,8 +52,8 @@ class Sketch:
         writer = _Writer(file, frame, options)
         writer.dump(frame)
         size = sum(tensor.nbytes for tensor in frame.tensors.values())
-        loaded = ((name, module) for name, module in sys.modules.copy().items() if name in writer.packages)
-        packs = {name: [*getattr(module, "__path__", ())] for name, module in loaded if module_name(name)[0] == "/"}
+        others = (name for name in writer.packages if name in sys.modules and module_name(name).startswith("/"))
+        packs = {name: [*getattr(sys.modules[name], "__path__", ())] for name in others}
         return cls(file.getvalue(), writer.tensors, size, writer.obstacle, writer.near, packs)
 
     def make_packs_importable(self) -> None:
@@ -113,7 +115,7 @@ class _Writer(pickle.Pickler):
                 self.tensors.append(TensorOutline(kind, tuple(value.shape), value.stride(), value.dtype, value.device))
             return "tensor", self._places[id(value)]
         if isinstance(value, (type, FunctionType)):
-            is_carried = _is_importable(value) or PIECE in vars(value)
+            is_carried = _is_importable(value) or PIECE in vars(value) or self._is_open_closure(value)
         elif isinstance(value, enum.Enum):
             is_carried = _is_importable(kind)
         elif isinstance(value, nn.Module):
@@ -140,8 +142,18 @@ class _Writer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and PIECE in vars(value):
             return piece_class, vars(value)[PIECE]
+        if self._is_open_closure(value):
+            about = marshal.dumps(value.__code__), value.__globals__["__name__"], value.__name__
+            held = [cell.cell_contents for cell in value.__closure__]
+            return _closure, (*about, value.__defaults__, value.__kwdefaults__, held)
         # Not by its name, which on a twin leads to the attribute that holds this very method.
         return (_bound, (value.__func__, value.__self__)) if type(value) is MethodType else NotImplemented
+
+    def _is_open_closure(self, value: Any) -> bool:
+        if type(value) is not FunctionType or id(value) in self._hosts or items_of(value) is None:
+            return False
+        home = value.__globals__.get("__name__", "")
+        return getattr(sys.modules.get(home), "__dict__", None) is value.__globals__ and _only_defines(home)
 
 
 _BUILT_IN = (FunctionType, BuiltinFunctionType, MethodType, Interceptor)
@@ -157,6 +169,13 @@ def _objects_in(value: Any) -> Iterator[Any]:
 
 def _bound(function: Any, owner: Any) -> Any:
     return MethodType(function, owner) if callable(function) else function
+
+
+def _closure(code: bytes, home: str, name: str, defaults: Any, keywords: Any, held: list[Any]) -> FunctionType:
+    scope = vars(importlib.import_module(home))
+    function = FunctionType(marshal.loads(code), scope, name, defaults, tuple(map(CellType, held)))
+    function.__kwdefaults__ = keywords
+    return function
 
 
 def _is_own(value: Any) -> bool:

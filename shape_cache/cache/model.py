@@ -6,13 +6,14 @@ import contextlib
 import functools
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 
 from ..blocks.discovery import Plan, RegionPlan
 from ..blocks.host import Host
+from ..blocks.probing import Observation
 from ..buckets.header import Header, Key, install_of
 from ..compiler import Binding
 from ..compiler.environment import Ambient, for_threads
@@ -24,8 +25,11 @@ from ..store.notes import Notes
 from ..timing.pacing import Paces
 from ..timing.speeds import Speeds
 from ..util.digest import digest
+from ..util.recent import Recent
 from .ledger import Ledger
 from .region import Bucket, Region
+
+_KEPT_OBSERVATIONS = 16
 
 
 def refused_by_store(header: Header, error: Exception) -> str:
@@ -42,6 +46,7 @@ class ModelCache:
         self.used_at = 0.0
         self._saving = threading.Lock()
         self.ledger = Ledger()
+        self.observations: Recent[Hashable, Observation | None] = Recent(_KEPT_OBSERVATIONS)  # by the form of a call
         self._unstored: dict[str, tuple[Header, Blobs]] = {}  # builds that the store has refused so far
         self._regions: dict[tuple[str, Ambient], Region] = {}
         self._install_keys: dict[Ambient, Key] = {}

@@ -5,6 +5,7 @@ A build starts in `trace`, and goes through `graph` and `codegen` to one of the 
 
 from .bindings.binding import Binding
 from .codegen.inductor import Tuning
+from .dynamo import Substitute
 from .frame import REJECTED, Frame
 from .opaque import Operation, Site
 from .programs.inlining import Inline
@@ -22,6 +23,7 @@ __all__ = [
     "Operation",
     "Program",
     "Site",
+    "Substitute",
     "Trace",
     "Tuning",
     "unbacked_obstacle",

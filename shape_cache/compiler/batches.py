@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from ..buckets.coverage import Batched
@@ -13,6 +14,7 @@ from .versions import mark_unbacked_batch
 
 Argument = tuple[int, Any]  # 0 and a place among the positional ones, or 1 and a keyword
 Tie = tuple[Argument, int, Argument]  # the first dimension of one is so many times that of the other
+_is_building = ContextVar("building", default=False)
 
 
 def mark(frame: Frame, unbacked: Sequence[str]) -> tuple[Tie, ...]:
@@ -36,6 +38,16 @@ def branching_on_sizes() -> contextlib.AbstractContextManager[None]:
     return wrapped(ShapeEnv, "evaluate_expr", _as_traced)
 
 
+@contextlib.contextmanager
+def building() -> Iterator[None]:
+    """Inductor asks whether a slice happens to be dense, and "no" is then safe. To the block's own code it is not."""
+    token = _is_building.set(True)
+    try:
+        yield
+    finally:
+        _is_building.reset(token)
+
+
 def _as_traced(evaluate: Callable[..., Any], shapes: Any, expression: Any, *args: Any, **kwargs: Any) -> Any:
     import sympy
     from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -43,8 +55,8 @@ def _as_traced(evaluate: Callable[..., Any], shapes: Any, expression: Any, *args
     try:
         return evaluate(shapes, expression, *args, **kwargs)
     except GuardOnDataDependentSymNode:
-        if isinstance(expression, sympy.Or) and all(isinstance(case, sympy.Eq) for case in expression.args):
-            return sympy.false  # torch asks whether a slice happens to be dense, and otherwise copies it
+        if _is_building.get() and isinstance(expression, sympy.Or) and all(it.is_Equality for it in expression.args):
+            return sympy.false
         batches, sizes = getattr(shapes, "var_to_hint_override", {}), getattr(shapes, "backed_var_to_val", {})
         batch = min(batches.values(), default=1)
         answer, *others = (

@@ -42,7 +42,7 @@ class Frame:
             if key is not None:
                 path.insert(0, key)
             elif "NNModule" not in type(source).__name__:  # those only annotate their base
-                path.insert(0, type(source).__name__)
+                path.insert(0, type(source).__name__.replace("ClosureSource", "__closure__"))
             source = source.base
         root = getattr(source, "local_name", None)
         if root in ("args", "kwargs") and path:

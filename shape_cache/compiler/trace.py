@@ -12,8 +12,7 @@ import itertools
 import logging
 import re
 import threading
-import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FunctionType
@@ -26,23 +25,23 @@ from ..buckets.coverage import Coverage, Shapes
 from ..buckets.trie import Step
 from ..errors import BuildFailed, Miss, summary
 from ..settings import Policy
-from . import batches
+from . import batches, dynamo
 from .bindings.binding import Binding
 from .bindings.checklist import Checklist
 from .bindings.guards import Guards, result_form
 from .codegen import inductor
+from .failures import cause_of, trace_failure, with_its_line
 from .frame import REJECTED, Frame, Runner
 from .graph import inspection
 from .graph.assumptions import Assumptions
 from .graph.custom_ops import packages_of
 from .graph.effects import Overwrites, check_no_python_effects
 from .graph.numbers import Numbers, numbers_tensor
-from .isolation import checkpoint, tracing_alone
+from .isolation import checkpoint
 from .opaque import zeros
 from .programs.program import LateFailure, Program
 from .rewrites import KeepSizesSymbolic
 from .scratch import own_inductor_folder
-from .versions import patched
 
 log = logging.getLogger("shape_cache")
 
@@ -92,9 +91,10 @@ class Trace:
         *,
         is_block: bool = True,
         if_fixed: Miss | None = None,
+        substitutes: dynamo.Substitutes | None = None,
     ) -> None:
         """`if_fixed` is raised where the graph would serve only one first size, other than 1."""
-        self._if_fixed = if_fixed
+        self._if_fixed, self._substitutes = if_fixed, substitutes
         self._is_block = is_block  # else it has no number that anyone tunes
         self._policy, self._scratch, self._tuning = policy, scratch, tuning or inductor.Tuning()
         self._guards: Guards | None = None
@@ -146,10 +146,10 @@ class Trace:
         makes_positions = self._policy.scope == "whole" or (frame.is_piece and any(":" not in it for it in frame.sizes))
         rewrite, ties = self._policy.dynamic and makes_positions, batches.mark(frame, unbacked)
         self._function.__globals__.update(_REWRITE=rewrite, _TIES=ties)
-        _mark_channels_static(frame)
+        dynamo.mark_channels_static(frame)
         backend = _Backend(inspect)
         try:
-            with _settings(self._policy), tracing_alone(), batches.branching_on_sizes():
+            with dynamo.set_up(self._policy, self._substitutes):
                 compiled = torch.compile(self._function, backend=backend, fullgraph=True, dynamic=self._policy.dynamic)
                 try:
                     if self._call(compiled, frame, None) is REJECTED:
@@ -157,11 +157,11 @@ class Trace:
                 except _Accepted as accepted:
                     given = accepted.args
         except Exception as error:
-            if isinstance(_cause(error), torch.OutOfMemoryError):
-                raise _cause(error) from None
+            if isinstance(cause_of(error), torch.OutOfMemoryError):
+                raise cause_of(error) from None
             log.debug("Tracing failed", exc_info=True)
-            cause = _cause(error)
-            raise (copy.copy(cause) if isinstance(cause, Miss) else _trace_failure(error)) from None
+            cause = cause_of(error)
+            raise (copy.copy(cause) if isinstance(cause, Miss) else trace_failure(error)) from None
         finally:
             backend.inspect = None  # Dynamo keeps the backend, which must not keep the model
         if not outcome:
@@ -254,20 +254,20 @@ class Trace:
         try:
             self.overwrites.defer(graph)
             assumptions.update_asserts()
-            with numbers.as_input(graph, frame.device) as more:
+            with numbers.as_input(graph, frame.device) as more, batches.building():
                 settings = self._policy.mode, self._tuning, [*self.overwrites.inputs]
                 program = inductor.build(graph, [*inputs, *more], *settings, unbacked=bool(unbacked))
             coverage = assumptions.coverage(unbacked)
             self._is_bindable = assumptions.complete
             return Built(program, coverage)
         except Exception as error:
-            if isinstance(_cause(error), torch.OutOfMemoryError):  # while tuning; the next job may have room
+            if isinstance(cause_of(error), torch.OutOfMemoryError):  # while tuning; the next job may have room
                 raise
             checkpoint()
             log.debug("Building failed", exc_info=True)
-            cause = _cause(error)
+            cause = cause_of(error)
             self._is_bindable = False
-            return BuildFailed(str(cause) if isinstance(cause, Miss) else f"its build failed ({_with_its_line(cause)})")
+            return BuildFailed(str(cause) if isinstance(cause, Miss) else f"its build failed ({with_its_line(cause)})")
 
 
 class _Backend:
@@ -291,55 +291,3 @@ class _Backend:
             return self.overwrites.apply(inputs, program(inputs))
 
         return socket
-
-
-@contextlib.contextmanager
-def _settings(policy: Policy) -> Iterator[None]:
-    from torch.fx.experimental import _config as shape_config
-
-    with (
-        patched(
-            torch._dynamo.config,
-            specialize_float=True,
-            automatic_dynamic_shapes=False,
-            suppress_errors=False,
-            # Short cuts of Dynamo's that would miss a hook added, a weight converted or a default changed later.
-            skip_guards_on_constant_func_defaults=False,
-            skip_nnmodule_hook_guards=False,
-            skip_tensor_guards_with_matching_dict_tags=False,
-        ),
-        patched(shape_config, use_duck_shape=policy.duck_shape, backed_size_oblivious=policy.size_oblivious),
-    ):
-        yield
-
-
-def _mark_channels_static(frame: Frame) -> None:
-    """Layers fix a feature size by themselves, but a group norm first asks about it and the batch together."""
-    widths = {part.num_channels for part in frame.block.modules() if isinstance(part, torch.nn.GroupNorm)}
-    first = next(iter(frame.tensors.values()))
-    if first.ndim > 3 and first.shape[1] in widths:
-        torch._dynamo.mark_static(first, 1)
-
-
-def _cause(error: Exception) -> Exception:
-    """The error inside Dynamo's and Inductor's wrappers."""
-    inner = getattr(error, "inner_exception", None)
-    return error if inner is None else _cause(inner)
-
-
-def _with_its_line(error: Exception) -> str:
-    """A compiler's error says only that it is one. The cause is in its output."""
-    lines = str(getattr(error, "output", None) or "").strip().splitlines()
-    line = next((line for line in lines if "error" in line.lower()), lines[0] if lines else None)
-    return f"{summary(error)}: {line.strip()[-240:]}" if line else summary(error)
-
-
-def _trace_failure(error: Exception) -> Miss:
-    stack = "".join(traceback.format_list(getattr(error, "real_stack", None) or []))
-    where = inspection.source_line(stack)
-    cause = (
-        "it branches on a value that the graph does not know"
-        if "data-dependent" in str(error).lower()
-        else summary(error)
-    )
-    return inspection.refusal(f"torch cannot trace it as one graph ({cause}{f', at {where}' if where else ''})", stack)

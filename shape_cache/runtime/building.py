@@ -90,10 +90,9 @@ def _refusal(run: Run, region: Region, call: Call, decision: Decision, own: Trac
         cause += f" ({run.settings.max_graphs})"
         own = own or (_trace_for_reason(run, region, call) if run.waits_for(region) else None)
     why = why_not_warm(run.store.listing(region), region, call, own)
-    is_asked = run.builder.is_asked_for(region, call.signature)
-    why = why or ("it is still being built" if run.store.awaits_builds else "nothing has been built for it")
-    why = "it is still being built" if is_asked else why
-    return decision.forbidden_by(f"{cause}, and {why}", own.steps if own else None)
+    if run.builder.is_asked_for(region, call.signature) or (not why and run.store.awaits_builds):
+        why = "it is still being built"
+    return decision.forbidden_by(f"{cause}, and {why or 'nothing has been built for it'}", own.steps if own else None)
 
 
 def _trace_for_reason(run: Run, region: Region, call: Call) -> Trace | None:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..blocks.arguments import Arguments
 from ..blocks.call import Call
-from ..blocks.probing import Observation, observe
+from ..blocks.probing import observe
 from ..buckets.coverage import Batched
 from ..builds.producing import Order
 from ..cache.region import Region
@@ -55,9 +56,16 @@ def observing(run: Run, model: nn.Module, forward: Any, args: tuple[Any, ...], k
         step.observe = None
 
 
-def _observed(run: Run, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Observation | None:
-    paths = [path for plan in run.model.plan.regions for path in plan.paths if path]
-    return observe(run.model.host, model, paths, args, kwargs) if paths else None
+def _observed(run: Run, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[nn.Module, Any] | None:
+    """By block. Each job asks while a build is under way, and other sizes give the same answer."""
+    host, known = run.model.host, run.model.observations
+    given = Arguments(type(model).forward, args, kwargs, host.options.argument).tensors
+    form = tuple((name, *(size == 1 for size in tensor.shape)) for name, tensor in given.items())
+    if form not in known:
+        paths = [path for plan in run.model.plan.regions for path in plan.paths if path]
+        known[form] = observe(host, model, paths, args, kwargs) if paths else None
+    observation = known.get(form)
+    return None if observation is None else {model.get_submodule(path): it for path, it in observation.items()}
 
 
 def _batched_sizes(run: Run, region: Region, call: Call) -> list[Batched]:

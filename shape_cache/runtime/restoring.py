@@ -70,7 +70,8 @@ def _trace_like(run: Run, region: Region, call: Call, header: Header) -> None:
     if earlier and region.spare_traces <= 0:
         raise Miss("something that it reads keeps changing, so it is not traced again")
     policy = policy_for(run.policy_for(region), header.favourite)
-    trace = Trace(policy, call.scratch(run.settings.scope), made_for=header.id, is_block=region.is_block)
+    scratch, substitutes = call.scratch(run.settings.scope), call.host.process.substitute
+    trace = Trace(policy, scratch, made_for=header.id, is_block=region.is_block, substitutes=substitutes)
     try:
         with run.meter.doing("restoring", region):
             trace.record(frame, example.shapes, header.coverage.unbacked, build=False)

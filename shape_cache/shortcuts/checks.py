@@ -8,7 +8,7 @@ frame has a copy, the live original has to answer the check as it does now, sinc
 from __future__ import annotations
 
 from dataclasses import dataclass
-from types import MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -254,6 +254,8 @@ def _is_stand_in(slot: _Slot) -> bool:
 def _is_copy_of(framed: Any, live: Any) -> bool:
     if any(isinstance(framed, kind) and isinstance(live, kind) for kind in (nn.Module, dict)):
         return True
+    if type(framed) is type(live) is FunctionType:
+        return framed.__code__ is live.__code__
     return type(framed) is type(live) and type(live) not in PLAIN and (type(live) is MethodType or not callable(live))
 
 

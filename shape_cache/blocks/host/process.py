@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...compiler import Tuning
+from ...compiler import Substitute, Tuning
 
 _is_unrecorded = ContextVar("unrecorded", default=False)
 
@@ -26,6 +26,10 @@ class Process:
 
     def tuning(self, device: torch.device) -> Tuning:
         return Tuning()
+
+    def substitute(self, module: str, name: str, value: Any) -> Substitute | None:
+        """For a global that traced code reads."""
+        return None
 
     def worker_setup(self) -> tuple[Callable[..., None], tuple[Any, ...]] | None:
         """A function, and its arguments, that a build worker calls before it imports any of the host's models."""

@@ -176,3 +176,14 @@ def test_an_integer_argument_is_a_size_and_its_conditions_are_stored(store):
     assert [toy(tokens=6, rows=2).builds, toy(tokens=12, rows=3).builds] == [1, 0]
     job = Compiled(store, Toy(Folded))(tokens=20, rows=4)
     assert (job.builds, job.compiled) == (0, True)
+
+
+class DoublesSmallBatches(Block):
+    def forward(self, x, context):
+        is_small = (x.shape[0] == 1) | (x.shape[0] == 2)
+        return x + self.mix(x, context) * (2 if is_small else 1)
+
+
+def test_a_branch_on_several_batches_goes_as_in_eager(store):
+    toy = Compiled(store, Toy(DoublesSmallBatches), verify=False)
+    assert [toy(batch).compiled for batch in (1, 2, 3)] == [True] * 3

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support.toys import NEVER_BUILD, WIDTH, Block, Compiled, Toy
+from support import relative_error
+from support.toys import NEVER_BUILD, WIDTH, Block, Compiled, Toy, toy_inputs
 from support.versions import batch_like_1, needs_lines
 
 pytestmark = pytest.mark.graph_backend
@@ -148,3 +149,53 @@ def test_the_tensors_and_sizes_in_a_plain_object_are_arguments(store):
         (1, True, False),
         *[(0, True, False)] * 2,
     ]
+
+
+class TakesAFunction(Block):
+    def forward(self, x, context, shifted):
+        return x + shifted(self.mix(x, context))
+
+
+def shifting(table, rows):
+    return lambda y: y + table.repeat_interleave(y.shape[1] // rows, 1)
+
+
+def scaling(table, rows):
+    return lambda y: y * table.repeat_interleave(y.shape[1] // rows, 1)
+
+
+def with_table(make, rows, batch=1):
+    return make(torch.randn(batch, rows, WIDTH), rows)
+
+
+@pytest.mark.inductor
+def test_so_are_those_in_a_closure_and_its_code_counts(store):
+    toy, sizes = Compiled(store, Toy(TakesAFunction)), ((6, 3), (20, 5), (20, 5), (14, 2))
+    jobs = [toy(tokens=tokens, shifted=with_table(shifting, rows)) for tokens, rows in sizes]
+    assert [(job.builds, job.traces, job.compiled, job.run["in_pieces"]) for job in jobs] == [
+        (1, 1, True, False),
+        *[(0, 0, True, False)] * 3,
+    ]
+    restarted = Compiled(store, Toy(TakesAFunction), **NEVER_BUILD)
+    with restarted.handle.run():  # so the later calls meet an open lane
+        for make in (shifting, shifting, scaling):
+            job = restarted(shifted=with_table(make, 3))
+    assert (job.run["compiled_calls"], job.run["eager_calls"], job.builds) == (4, 2, 0)
+
+
+def test_a_closure_that_keeps_state_runs_live(store):
+    def counting(table):
+        calls = 0
+
+        def shifted(y):
+            nonlocal calls
+            calls += 1
+            return y + table * calls
+
+        return shifted
+
+    toy, (x, context), table = Compiled(store, Toy(TakesAFunction)), toy_inputs(), torch.randn(WIDTH)
+    with torch.no_grad():
+        results = [model(x, context, shifted=counting(table)) for model in (toy.model, toy.eager)]
+    (run,) = toy.handle.report()["runs"]
+    assert (relative_error(*results) < 1e-5, run["in_pieces"], run["eager_calls"]) == (True, True, 0)
