@@ -2,11 +2,13 @@
 
 usage: python dev.py demo | install | test [pytest arguments] | check | benchmark [NAME] [arguments] | gpu [PART ...]
        python dev.py torch [VERSION ...] [-- pytest arguments] | census [NETWORK ...] [--inductor]
+       python dev.py webui FOLDER ... [-- pytest arguments]
 
 The benchmarks are steps, pipeline, traffic and peers, which all run by default, and library, costs, families, parts,
 errors, rounding, store and interruptions. `gpu` runs the GPU tests and the full-size benchmarks with this Python, and
 installs nothing. `torch` runs the core tests on older versions of torch, each in its own environment under `.tools`.
-`census` tells how much of each of ComfyUI's networks is compiled.
+`census` tells how much of each of ComfyUI's networks is compiled. `webui` runs the extension's tests in installs of
+Forge Neo, SD.Next and Forge.
 """
 
 from __future__ import annotations
@@ -20,7 +22,8 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).absolute().parent
-VENV = ROOT / ".venv"
+KEPT = Path(os.environ.get("DEV_CACHE") or ROOT)  # CI keeps what it installs from one checkout to the next
+VENV = KEPT / ".venv"
 BIN = "Scripts" if os.name == "nt" else "bin"
 SOURCES = ("__init__.py", "nodes", "shape_cache", "command.py", "dev.py", "doctor.py")
 WEBUI_SOURCES = ("scripts", "shape_cache_webui")
@@ -41,12 +44,15 @@ def run(program: str, *arguments: str, folder: Path = ROOT, environment: Path = 
 
 
 def install(*requirements: str, environment: Path = VENV) -> None:
-    done, wanted = environment / "installed.txt", f"{requirements}\n{(ROOT / 'pyproject.toml').read_text('utf-8')}"
+    done, wanted = (
+        environment / "installed.txt",
+        f"{ROOT} {requirements}\n{(ROOT / 'pyproject.toml').read_text('utf-8')}",
+    )
     if done.exists() and done.read_text("utf-8") == wanted:
         return
     if not shutil.which("pip", path=environment / BIN):
         venv.create(environment, with_pip=True)
-    print(f"Installing into {environment.relative_to(ROOT)}; the first time, torch takes a few minutes.", flush=True)
+    print(f"Installing into {environment}; the first time, torch takes a few minutes.", flush=True)
     options = ("--quiet", "--no-compile", "--editable")  # Python compiles the few modules that it imports
     run("python", "-m", "pip", "install", *options, *requirements, environment=environment)
     done.write_text(wanted, "utf-8")
@@ -79,7 +85,7 @@ def check() -> None:
         pack.mkdir()
         for source in SOURCES:
             (shutil.copytree if (ROOT / source).is_dir() else shutil.copy)(ROOT / source, pack / source)
-        options = ("--config-file", str(ROOT / "pyproject.toml"), "--cache-dir", str(ROOT / ".mypy_cache"))
+        options = ("--config-file", str(ROOT / "pyproject.toml"), "--cache-dir", str(KEPT / ".mypy_cache"))
         run("lint-imports", str(ROOT / "pyproject.toml"), "--no-cache", "--no-logo", folder=pack.parent)
         run("mypy", *options, "pack", folder=pack.parent)
         # A WebUI has the same folders as top-level packages.
@@ -93,7 +99,8 @@ def main() -> None:
     if sys.version_info < (3, 10):  # noqa: UP036 (this runs before pip can say so)
         sys.exit("Shape Cache needs Python 3.10 or newer.")
     command, *arguments = sys.argv[1:] or [""]
-    if command in ("install", "test", "check", "benchmark", "census"):
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    if command in ("install", "test", "check", "benchmark", "census", "webui"):
         install(".[dev]", *host_requirements())
     if command == "demo":
         install(".[demo]")
@@ -108,8 +115,10 @@ def main() -> None:
             run("python", f"benchmarks/{name}.py", *arguments)
     elif command == "census":
         run("python", "-m", "census", *arguments, folder=ROOT / "tests")
+    elif command == "webui" and end:
+        os.environ["WEBUI_PATH"] = os.pathsep.join(map(os.path.abspath, arguments[:end]))
+        run("pytest", "--numprocesses=2", "tests/webui", *arguments[end + 1 :])
     elif command == "torch":
-        end = arguments.index("--") if "--" in arguments else len(arguments)
         for version in arguments[:end] or OLDER_TORCH:
             test_on_torch(version, arguments[end + 1 :])
     elif command == "gpu":

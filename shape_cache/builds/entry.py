@@ -7,6 +7,7 @@ does however the server ends, the worker and its compilers end too.
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import importlib.util
 import os
@@ -31,6 +32,7 @@ def main() -> None:
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
 
+    gc.set_threshold(50_000)  # at the usual 700, a tenth of an import or a build is garbage collection
     sys.path[:], root, location, module, setup = inbox.get()
     spec = importlib.util.spec_from_file_location(root, location)
     assert spec is not None
@@ -40,6 +42,7 @@ def main() -> None:
     if prepared := pickle.loads(setup):
         prepared[0](*prepared[1])
     work = importlib.import_module(module)
+    gc.freeze()
     while True:
         pickle.dump(pickle.dumps(work.answer(inbox.get())), answers)
         answers.flush()

@@ -24,18 +24,21 @@ def networks_of(comfyui):
 
 def main():
     parser = argparse.ArgumentParser(prog="dev.py census", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NETWORK", help="; ".join(NETWORKS))
+    parser.add_argument("names", nargs="*", metavar="NETWORK", help=f"or one of its workflows: {'; '.join(NETWORKS)}")
+    parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--inductor", action="store_true", help="build with Inductor, where the default only traces")
     options = parser.parse_args()
-    if unknown := set(options.names) - set(NETWORKS):
+    known_as = {name: {name, *network.workflows} for name, network in NETWORKS.items()}
+    chosen = [name for name, names in known_as.items() if not options.names or names.intersection(options.names)]
+    if unknown := set(options.names).difference(*known_as.values()):
         parser.error(f"there is no network {min(unknown)}; --help lists them")
     comfyui = find_comfyui() or sys.exit("No ComfyUI was found. Set COMFYUI_PATH to an install.")
     speed_up()
     choose_kernels(vectorised=False)
     rows, start = [], functools.partial(set_up, comfyui, inductor=options.inductor)
     print("| Workflow | Compiled | Share | Builds | Error |\n|---|---|---|---|---|")
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), start) as processes:
-        for found in processes.map(survey, options.names or NETWORKS):
+    with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn"), start) as processes:
+        for found in processes.map(functools.partial(survey, wanted=options.names), chosen):
             for row in found:
                 print(f"| {row.workflow} | {row.verdict} | {row.share:.0%} | {row.builds} | {row.error:.0e} |")
                 print(*(f"    {reason}\n" for reason in row.reasons[:4] if not row.is_compiled), sep="", end="")

@@ -44,11 +44,11 @@ def set_up(comfyui, *, inductor):
         comfy_blocks.pack("shape_cache.compiler.codegen.inductor").build = graph_backend.builder(program)
 
 
-def survey(name):
-    """A row for each of its workflows. One that this ComfyUI cannot run has the error for a reason."""
+def survey(name, wanted=()):
+    """A row for each of its workflows, or for those `wanted`. One that cannot run has the error for a reason."""
     network, rows = NETWORKS[name], []
     patcher = functools.cache(lambda: load(network))
-    for workflow in network.workflows:
+    for workflow in [it for it in network.workflows if it in wanted and name not in wanted] or network.workflows:
         row = Row(name.partition(",")[0], workflow)
         try:
             with tempfile.TemporaryDirectory() as store:

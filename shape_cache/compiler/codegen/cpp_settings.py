@@ -20,7 +20,7 @@ from ..scratch import own_folder, try_instruction_sets
 
 @contextlib.contextmanager
 def portable_cpp() -> Iterator[None]:
-    from torch._inductor import config, cpp_builder
+    from torch._inductor import codecache, config, cpp_builder
     from torch._inductor.codegen.cpp import CppKernel
 
     def as_for_known_threads(decide: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -36,6 +36,8 @@ def portable_cpp() -> Iterator[None]:
         wrapped(CppKernel, "decide_parallel_depth", as_for_known_threads),
         wrapped(cpp_builder, "_run_compile_cmd", _with_quoted_folders, everywhere=True),  # a pool runs the compiler
         wrapped(cpp_builder, "_get_openmp_args", _fit_for_clang, everywhere=True),
+        # It reads all of Triton to name a cache, which is in vain where Triton has no device.
+        wrapped(codecache, "triton_key", lambda read: read() if torch.accelerator.is_available() else None),
     ):
         try_instruction_sets()
         yield

@@ -1,8 +1,11 @@
 """Test-only ComfyUI nodes and routes. It is installed beside the pack, and knows nothing of it."""
 
 import asyncio
+import functools
 import gc
 import sys
+import threading
+import types
 
 from . import faults, measuring, models, newer, packs, patches, replacing, state, weights
 from .base import Node
@@ -26,7 +29,9 @@ if "server" in sys.modules:
     from aiohttp import web
     from server import PromptServer
 
-    gc.freeze()  # ComfyUI collects every ten seconds, and would walk all that it has imported
+    # ComfyUI collects every ten seconds, and would walk all that it has imported and traced.
+    gc.freeze()
+    sys.modules["__main__"].gc = types.SimpleNamespace(collect=functools.partial(gc.collect, 1))
     routes = {"counts": counts, "state": state.leftovers, "memory": state.memory, "gpu": state.gpu}
     for name, read in (routes | {"measured": measuring.measured.copy}).items():
 
@@ -37,8 +42,18 @@ if "server" in sys.modules:
     @PromptServer.instance.routes.get("/probe/ended/{id}")
     async def _has_ended(request):
         """It waits for a few seconds. Asking for the history again and again would slow the job down."""
-        for turn in range(100):
-            if request.match_info["id"] in PromptServer.instance.prompt_queue.history:
-                return web.json_response(True)
-            await asyncio.sleep(0.003 + turn / 2000)
-        return web.json_response(False)
+        queue, id = PromptServer.instance.prompt_queue, request.match_info["id"]
+
+        def wait():
+            with _ended:
+                return _ended.wait_for(lambda: id in queue.history, 3)
+
+        return web.json_response(await asyncio.to_thread(wait))
+
+    def _tell_after(task_done, *args, **kwargs):
+        task_done(*args, **kwargs)
+        with _ended:
+            _ended.notify_all()
+
+    _ended, _queue = threading.Condition(), PromptServer.instance.prompt_queue
+    _queue.task_done = functools.partial(_tell_after, _queue.task_done)

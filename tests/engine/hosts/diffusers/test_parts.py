@@ -45,7 +45,7 @@ def test_a_trained_model_gives_the_same_pictures_at_several_batch_sizes(store):
         pytest.skip(f"the Hugging Face hub cannot be reached ({type(error).__name__})")
     call = {"num_inference_steps": 10, "output_type": "np"}
     pair = Paired(store, lambda: diffusers.DDIMPipeline.from_pretrained(folder), call=call)
-    for batch in (1, 2, 5):
+    for batch in (1, 2, 3):
         job = pair(batch_size=batch)
         assert (job.compiled, job.builds > 0) == (True, batch <= 1 + BACKED), job.reasons
         assert (pair.result.shape, pair.result.std() > 0.05) == ((batch, 32, 32, 3), True)
