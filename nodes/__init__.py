@@ -7,7 +7,7 @@ from typing import Any
 
 
 def extension() -> Any:
-    """Raises, for ComfyUI to log in one line, where ComfyUI is too old to import the rest."""
+    """Raises, for ComfyUI to log in one line, where ComfyUI is too old to import the rest, or has the pack already."""
     import comfyui_version
     from comfy import model_management, ops
     from comfy_api.latest import io
@@ -22,6 +22,9 @@ def extension() -> Any:
             f"Shape Cache needs ComfyUI 0.33 or newer, and this is {comfyui_version.__version__}. "
             "Update ComfyUI to get the Compile nodes."
         )
+    from .server.copies import give_way
+
+    give_way()
     from .registration import ShapeCacheExtension
 
     return ShapeCacheExtension()

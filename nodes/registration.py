@@ -14,6 +14,7 @@ from .compile_node import ShapeCacheCompile, ShapeCacheCompileControlNet, ShapeC
 from .report_node import ShapeCacheReport
 from .server.routes import add_routes
 from .server.state import engine, schedule
+from .server.validation import name_only_wrong_inputs
 from .server.web_files import serve_web_files
 from .warm_node import ShapeCacheWarmUp
 
@@ -24,6 +25,7 @@ class ShapeCacheExtension(ComfyExtension):
         if server is not None:
             add_routes(server.routes)
             serve_web_files(server.app)
+            name_only_wrong_inputs()
             engine.follow(server.prompt_queue)
             schedule.follow(server.prompt_queue, _idle_work)
 

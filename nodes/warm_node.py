@@ -54,6 +54,7 @@ class ShapeCacheWarmUp(io.ComfyNode):
                 io.Vae.Input("vae", optional=True, tooltip="From a Compile VAE node, to warm its decoder too."),
             ],
             outputs=[io.String.Output("report", display_name="report", tooltip="Each entry's result, as JSON.")],
+            hidden=[io.Hidden.unique_id],
             is_output_node=True,
         )
 
@@ -76,17 +77,16 @@ class ShapeCacheWarmUp(io.ComfyNode):
     def execute(cls, model: Any, positive: Any, negative: Any = None, vae: Any = None, **lists: Any) -> io.NodeOutput:
         entries = read_entries(**lists)
         step = functools.partial(_step, model, positive, negative or positive, vae)
-        bar, results = utils.ProgressBar(len(entries)), []
-        try:
-            with engine.joining() as job:  # for all Compile nodes, since a ControlNet's comes in through the prompt
-                for number, entry in enumerate(entries, 1):
-                    model_management.throw_exception_if_processing_interrupted()
-                    progress = {"entry": str(entry), "number": number, "entries": len(entries)}
-                    engine.warm_up = {"prompt_id": job.origin.get("prompt_id"), **progress}
-                    results.append(warm_entry(job, entry, step, COMFYUI.process))
-                    bar.update(1)
-        finally:
-            engine.warm_up = None
+        bar, results = utils.ProgressBar(len(entries)), list[dict[str, Any]]()
+        with (
+            engine.joining() as job,  # for all Compile nodes, since a ControlNet's comes in through the prompt
+            engine.warm_ups.following(job, cls.hidden.unique_id, lists, results, len(entries)) as progress,
+        ):
+            for number, entry in enumerate(entries, 1):
+                model_management.throw_exception_if_processing_interrupted()
+                progress.number, progress.entry = number, str(entry)
+                results.append(warm_entry(job, entry, step, COMFYUI.process))
+                bar.update(1)
         shown = {"shape_cache_warm_up": results, "text": ["\n".join(result_lines(results))]}
         return io.NodeOutput(json.dumps(results), ui=shown)
 

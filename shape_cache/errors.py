@@ -96,6 +96,7 @@ class Queued(Miss):
     """Its bucket is being built in the background."""
 
     WORDS = "it is being built in the background"
+    DONE = "had no build yet, and has one now"
 
 
 def summary(error: BaseException) -> str:

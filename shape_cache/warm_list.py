@@ -117,7 +117,7 @@ def _within(number: int, kind: str) -> int:
 
 
 def result_lines(results: Sequence[dict[str, Any]]) -> list[str]:
-    """A warm-up's results for people, the count first."""
+    """A warm-up's results for people, the count first, and then what is not covered."""
 
     def words(result: dict[str, Any]) -> str:
         if not result["covered"]:
@@ -125,4 +125,5 @@ def result_lines(results: Sequence[dict[str, Any]]) -> list[str]:
         return f"covered, {result['built']} built" if result["built"] else "covered"
 
     count = f"{sum(result['covered'] for result in results)} of {len(results)} covered"
-    return [count, *(f"{result['entry']}: {words(result)}" for result in results)]
+    ordered = sorted(results, key=lambda result: result["covered"])
+    return [count, *(f"{result['entry']}: {words(result)}" for result in ordered)]

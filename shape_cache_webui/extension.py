@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from shape_cache import __version__
 from shape_cache.buckets.machine import OLDEST_TORCH, minor_version
 from shape_cache.errors import SettingError, ShapeCacheError
 from shape_cache.settings import Settings
@@ -42,20 +43,28 @@ class Extension:
             self._obstacle = None
         return self._obstacle is None
 
-    def end(self, *, succeeded: bool) -> list[dict[str, Any]]:
-        return [run.to_json() for run in self._generations.end(succeeded=succeeded)] if self._generations else []
+    def end(self, *, succeeded: bool, cancelled: bool = False) -> list[dict[str, Any]]:
+        records = self._generations.end(succeeded=succeeded, cancelled=cancelled) if self._generations else []
+        return [run.to_json() for run in records]
 
-    def html(self, device: torch.device) -> str:
+    def html(self, host: str, device: torch.device) -> str:
         try:
             generations = self._generations or self._opened()  # only a generation may switch the store
         except ShapeCacheError as error:
             return status.notice(_is_off(error))
-        local, runs = generations.caches.store, [run.to_json() for run in generations.last]
-        problems = "".join(map(status.notice, local.status()["problems"]))
-        latest = (
-            status.notice(self._obstacle) if self._obstacle else status.runs_html(runs, generations.builder.to_json())
+        from shape_cache.doctor.bug_report import bug_report
+
+        store, models = generations.caches.store, generations.catalogue([device]).models()
+        runs, builds = [run.to_json() for run in generations.last], generations.builder.to_json()
+        latest = status.notice(self._obstacle) if self._obstacle else status.runs_html(runs, models)
+        records = [run.to_json() for run in generations.records()]
+        report = bug_report(f"Shape Cache {__version__} in {host}", device, records, models)
+        return "".join(
+            [
+                *(latest, status.builds_html(builds), *map(status.notice, store.status()["problems"])),
+                *(status.models_html(models, store.folder), status.report_html(report)),
+            ]
         )
-        return latest + problems + status.models_html(generations.catalogue([device]).models(), local.folder)
 
     def _opened(self) -> Generations:
         _check_torch()

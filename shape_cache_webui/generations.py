@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
 from pathlib import Path
@@ -16,7 +17,7 @@ from shape_cache.runtime.routing import Part, attach
 from shape_cache.settings import Settings
 from shape_cache.store import open_store
 
-from .forge import FORGE
+from .forge import FORGE, workload
 
 
 class Generations(Engine):
@@ -33,22 +34,14 @@ class Generations(Engine):
         for part in parts:
             self.run_of(job, target := part.target(self))
             if part.module not in self._attached:
-                self._attached[part.module] = list(map(weakref.ref, attach(self, part.module, target)))
+                self._attached[part.module] = list(map(weakref.ref, attach(self, part, target)))
 
-    def model_call(self, *args: Any, **kwargs: Any) -> Any:
-        """No hook tells of a generation that fails. One that fails outside its model ends when the next begins."""
-        try:
-            return super().model_call(*args, **kwargs)
-        except BaseException:
-            self.end(succeeded=False)
-            raise
-
-    def end(self, *, succeeded: bool) -> list[RunRecord]:
+    def end(self, *, succeeded: bool, cancelled: bool = False) -> list[RunRecord]:
         """It leaves the models as they were."""
         while self._attached:
             for interceptor in filter(None, (reference() for reference in reversed(self._attached.popitem()[1]))):
                 interceptor.remove()
-        records = super().end(succeeded=succeeded)
+        records = super().end(succeeded=succeeded, cancelled=cancelled)
         self.last = records or self.last
         return records
 
@@ -59,7 +52,9 @@ def _parts_of(sd_model: Any) -> list[Part]:
     if not (hasattr(sd_model, "forge_objects") and "backend.operations" in sys.modules):
         raise ShapeCacheError("it needs Forge, Forge Neo or a WebUI on diffusers, such as SD.Next.")
     model = sd_model.forge_objects.unet.model
-    if getattr(model.apply_model, "_torch_compile_wrapper", False):
-        raise ShapeCacheError("Torch Compile Integrated has compiled this model. Set its preset to Disable.")
+    if "_orig_apply_model" in vars(model) or getattr(model.apply_model, "_torch_compile_wrapper", False):
+        raise ShapeCacheError("the WebUI's own Torch Compile has compiled this model. Set its preset to Disable.")
     label = getattr(getattr(sd_model, "sd_checkpoint_info", None), "name", None)
-    return [Part(model.diffusion_model, FORGE, label=label)]
+    vae = sd_model.forge_objects.vae
+    ratio = getattr(vae, "upscale_ratio", None) or vae.downscale_ratio  # only Neo has the first
+    return [Part(model.diffusion_model, FORGE, label=label, workload=functools.partial(workload, ratio))]

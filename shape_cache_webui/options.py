@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,12 @@ def store_settings() -> tuple[Path, str]:
     return store_folder(chosen or cache_folder("shape-cache")), _accepted["max_size"]
 
 
+def keep_store(overrides: dict[str, Any]) -> None:
+    """SD.Next would take a request's own settings for these two, and might save them."""
+    for name in _accepted:
+        overrides.pop(f"shape_cache_{name}", None)
+
+
 def _accept() -> None:
     """Not where strangers may open the page and, for the same reason, may not install extensions."""
     if not getattr(shared.cmd_opts, "disable_extension_access", False):
@@ -53,8 +60,7 @@ def _accept() -> None:
 
 
 def _accept_from_page() -> None:
-    """Forge's route for options ignores `restrict_api`, but undoes a change whose callback raises."""
-    context = getattr(gradio.context, "LocalContext", None)
-    if context and context.blocks.get() is None:
+    """The route for options ignores `restrict_api`, but undoes a change whose callback raises."""
+    if not any(frame.f_globals.get("__name__") == "gradio.utils" for frame, _ in traceback.walk_stack(None)):
         raise SettingError("Shape Cache's store can be set only on the Settings page, or in the environment.")
     _accept()

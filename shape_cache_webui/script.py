@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import sys
+import weakref
 from typing import Any
 
 import gradio
@@ -44,7 +46,8 @@ class ShapeCacheScript(scripts.Script):
                 for name, (label, _) in _TOGGLES.items():
                     controls.append(gradio.Checkbox(getattr(Settings, name), label=label, min_width=300))
             self._status = gradio.HTML(_html, elem_id=f"{prefix}_status")
-            gradio.Button("Refresh the status", size="sm").click(_html, outputs=self._status, show_progress="hidden")
+            refresh = gradio.Button("Refresh the status", size="sm", elem_id=f"{prefix}_refresh")
+            refresh.click(_html, outputs=self._status, show_progress="hidden")
         readers = (functools.partial(_read_switch, name) for name in _PARAMETERS)
         self.infotext_fields = list(zip(controls, readers, strict=True))
         return controls
@@ -56,27 +59,51 @@ class ShapeCacheScript(scripts.Script):
 
     def before_process(self, p: Any, *_: Any) -> None:
         _extension.end(succeeded=False)
+        options.keep_store(p.override_settings)
 
-    def process_batch(self, p: Any, enable: Any, *toggles: Any, **_: Any) -> None:
+    def process_batch(self, p: Any, *args: Any, **_: Any) -> None:
+        """Forge has a later hook, by which another script may have compiled the model."""
+        if not hasattr(scripts.Script, "process_before_every_sampling"):
+            self.process_before_every_sampling(p, *args)
+
+    def process_before_every_sampling(self, p: Any, enable: Any = None, *toggles: Any, **_: Any) -> None:
+        """A hires pass may have a checkpoint of its own."""
         for name in _PARAMETERS:
             p.extra_generation_params.pop(name, None)
         if enable is not False and enable is not None:
-            settings = dict(zip(_TOGGLES, toggles, strict=True)) | options.run_settings()
-            if _extension.sample(shared.sd_model, enable, settings):
-                p.extra_generation_params.update(zip(_PARAMETERS, (True, *toggles), strict=True))
-
-    def process_before_every_sampling(self, p: Any, *args: Any, **_: Any) -> None:
-        """A hires pass may have a checkpoint of its own."""
-        self.process_batch(p, *args)
+            # SD.Next passes on as many arguments as a request has.
+            chosen = {name: getattr(Settings, name) for name in _TOGGLES} | dict(zip(_TOGGLES, toggles, strict=False))
+            if _extension.sample(shared.sd_model, enable, chosen | options.run_settings()):
+                p.extra_generation_params.update(zip(_PARAMETERS, (True, *chosen.values()), strict=True))
+                _end_at_close(p)
 
     def postprocess(self, p: Any, processed: Any, *_: Any) -> None:
-        if runs := _extension.end(succeeded=not shared.state.interrupted):
+        if runs := _extension.end(succeeded=not shared.state.interrupted, cancelled=True):
             # For the API's `info`. In a new dict, or a script that goes on with `p` would write it into images.
             processed.extra_generation_params = {**p.extra_generation_params, f"{_TITLE} runs": runs}
 
 
+def end_unfinished(p: Any) -> None:
+    """`postprocess` is left out after an error, and in SD.Next after an interrupt too."""
+    if "close" in vars(p):  # else it has not used Shape Cache, and may be inside one that does
+        _extension.end(succeeded=False, cancelled=shared.state.interrupted or shared.state.skipped)
+
+
+def _end_at_close(p: Any) -> None:
+    """Forge has no callback for that, but always closes a generation."""
+    reference = weakref.ref(p)
+
+    def close() -> None:
+        if own := reference():
+            end_unfinished(own)
+            type(own).close(own)
+
+    p.close = close
+
+
 def _html() -> str:
-    return _extension.html(devices.device)
+    version = getattr(sys.modules.get("modules_forge.forge_version"), "version", None)
+    return _extension.html(f"Forge {version}" if version else "SD.Next or another WebUI", devices.device)
 
 
 def _read_switch(name: str, parameters: dict[str, Any]) -> bool | None:

@@ -15,7 +15,8 @@ def notice(text: str) -> str:
     return _element("p", text)
 
 
-def runs_html(runs: Sequence[dict[str, Any]], background: Sequence[dict[str, Any]]) -> str:
+def runs_html(runs: Sequence[dict[str, Any]], models: Sequence[dict[str, Any]]) -> str:
+    """With what their models have gained or, before any run, what the one that was used last has."""
     parts = [] if runs else [notice("No generation has used Shape Cache since the WebUI started.")]
     for run in runs:
         facts = [
@@ -23,12 +24,28 @@ def runs_html(runs: Sequence[dict[str, Any]], background: Sequence[dict[str, Any
             f"{count_words(run['compiled_calls'], 'call')} compiled, {run['eager_calls']} uncompiled",
             f"waited {run['wait_seconds']:.1f} s",
         ]
-        parts += [f"<p>{_element('strong', 'Last run: ' + run['summary'])}</p>", notice(" · ".join(facts))]
+        parts.append(f"<p>{_element('strong', 'Last run: ' + run['summary'])}</p>")
+        parts.append(_elements("p", filter(None, [run["advice"], " · ".join(facts)])))
         if run["reasons"]:
             parts.append(f"<details><summary>Reasons</summary><ul>{_elements('li', run['reasons'])}</ul></details>")
-    for build in background:
-        parts.append(notice(f"Building {build['region']} in the background ({build['number']} of {build['regions']})."))
+    gains = {run["model_hash"]: run["gain"] for run in runs}
+    for model in [model for model in models if model["model_hash"] in gains] if runs else models[:1]:
+        if any(policy["warm"] for policy in model["policies"]):
+            speed = None if gains.get(model["model_hash"]) else model["speed_words"]
+            parts.append(_elements("p", filter(None, [speed, model["saved_words"]])))
     return "".join(parts)
+
+
+def builds_html(builds: Sequence[dict[str, Any]]) -> str:
+    """The page's script asks again while one of these is shown."""
+    words = "Building in the background: {time_left} · {region}, part {number} of {regions}"
+    return "".join(f'<div class="shape-cache-building">{notice(words.format(**build))}</div>' for build in builds)
+
+
+def report_html(report: str) -> str:
+    look = "margin: 6px 0; padding: 2px 10px; border: 1px solid; border-radius: 6px"
+    button = f'<button class="shape-cache-copy" style="{look}">Copy a report for a bug tracker</button>'
+    return f"<div>{button}<div hidden>{_element('pre', report)}</div></div>"
 
 
 def models_html(models: Sequence[dict[str, Any]], folder: object) -> str:

@@ -52,7 +52,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group("server" if item.get_closest_marker("comfyui") else item.path.stem))
-    items.sort(key=lambda item: item.path.parent.name not in ("nodes", "web", "tests", "diffusers"))
+    items.sort(key=lambda item: item.path.parent.name not in ("nodes", "web", "tests", "diffusers", "webui"))
     items.sort(key=lambda item: item.get_closest_marker("xdist_group").args != ("server",))
 
 

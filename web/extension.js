@@ -3,14 +3,9 @@ import { app } from "../../scripts/app.js";
 import { foldAdvanced } from "./advanced.js";
 import { el } from "./dom.js";
 import { feed } from "./feed.js";
-import { PARTS } from "./graph.js";
-import { addReport, addStatus, followFeed, refillReports } from "./node_widgets.js";
+import { PARTS, REPORT, WARM_UP } from "./graph.js";
+import { addStatus, followFeed } from "./node_widgets.js";
 import { PANEL_ID, Panel } from "./panel.js";
-
-const REPORTS = {
-  ShapeCacheReport: "After a job, this says how it ran.",
-  ShapeCacheWarmUp: "After the warm-up, this says which sizes are covered.",
-};
 
 app.registerExtension({
   name: "ShapeCache",
@@ -35,15 +30,10 @@ app.registerExtension({
   },
 
   nodeCreated(node) {
-    if (Object.hasOwn(PARTS, node.comfyClass)) {
-      foldAdvanced(node);
-      addStatus(node);
-    } else if (Object.hasOwn(REPORTS, node.comfyClass)) {
-      addReport(node, REPORTS[node.comfyClass]);
-    }
+    const isCompile = Object.hasOwn(PARTS, node.comfyClass);
+    if (isCompile) foldAdvanced(node);
+    if (isCompile || [REPORT, WARM_UP].includes(node.comfyClass)) addStatus(node);
   },
-
-  onNodeOutputsUpdated: refillReports,
 
   afterConfigureGraph() {
     feed.refresh();

@@ -23,6 +23,19 @@ class Feed {
     for (const event of ["status", "reconnected"]) api.addEventListener(event, () => this.refresh());
     document.addEventListener("visibilitychange", () => this.refresh());
     window.addEventListener("focus", () => this.refresh());
+    api.addEventListener("graphChanged", () => this.redraw());
+    // A Vue node tells of no change to a widget, and `graphChanged` is looked for before the click that makes it.
+    for (const event of ["click", "keyup"]) document.addEventListener(event, () => this.redraw(), true);
+  }
+
+  /** The data, without what it has on the nodes of a workflow that is no longer the open one. */
+  get current() {
+    return this.data?.workflow === app.rootGraph.id ? this.data : this.data && { ...this.data, nodes: {}, warm_ups: {} };
+  }
+
+  /** The workflow may have changed. */
+  redraw() {
+    setTimeout(() => this.#listeners.forEach((listener) => listener.wanted() && listener.update()));
   }
 
   /** `listener` has `wanted()` and `update()`. Gives the function that ends the subscription. */

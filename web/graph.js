@@ -7,25 +7,40 @@ export const PARTS = {
   ShapeCacheCompileVAE: "vae",
   ShapeCacheCompileControlNet: "control_net",
 };
+export const REPORT = "ShapeCacheReport";
+export const WARM_UP = "ShapeCacheWarmUp";
+const TYPES = [...Object.keys(PARTS), REPORT, WARM_UP];
 const MODEL_FILE = /\.(safetensors|sft|gguf|ckpt|pt|pth|bin)$/i; // nodes/wrappers/origin.py has the same list
 const BYPASS = 4; // a node's mode
 const LONGEST_CHAIN = 1000; // a workflow in the making may have a loop
 
-/** A place is a node and its `hosts`, the subgraph nodes around it. A subgraph that is used twice gives two. */
-export function* compilePlaces(graph = app.rootGraph, hosts = []) {
+/** A place is one of the pack's nodes and its `hosts`, the subgraph nodes around it. A subgraph that is used twice gives two. */
+export function* places(graph = app.rootGraph, hosts = []) {
   for (const node of graph?.nodes ?? []) {
-    if (Object.hasOwn(PARTS, node.comfyClass)) yield { node, hosts };
-    else if (node.subgraph && !hosts.includes(node)) yield* compilePlaces(node.subgraph, [...hosts, node]);
+    if (TYPES.includes(node.comfyClass)) yield { node, hosts };
+    else if (node.subgraph && !hosts.includes(node)) yield* places(node.subgraph, [...hosts, node]);
   }
 }
 
+/** A place as `status.js` takes it. */
+export function described(place) {
+  const part = PARTS[place.node.comfyClass];
+  const settings = Object.fromEntries((place.node.widgets ?? []).map(({ name }) => [name, valueOf(place, name)]));
+  return { id: executionId(place), part, file: part && loaderFile(place), settings };
+}
+
+/** The Compile nodes that a job would go through. */
+export function activeCompiles() {
+  return [...places()].filter((place) => PARTS[place.node.comfyClass] && !isOff(place) && hasSource(place)).map(described);
+}
+
 /** The id that the node has in a prompt. */
-export function executionId({ node, hosts }) {
+function executionId({ node, hosts }) {
   return [...hosts, node].map(({ id }) => id).join(":");
 }
 
 /** A widget's value, or that of the subgraph input which stands for it. Undefined if another node computes it. */
-export function valueOf({ node, hosts }, name) {
+function valueOf({ node, hosts }, name) {
   const link = linkInto(node, node.inputs?.find((input) => input.name === name));
   if (!link) return node.widgets?.find((widget) => widget.name === name)?.value;
   const source = !link.originIsIoNode && node.graph.getNodeById(link.origin_id);
@@ -44,7 +59,7 @@ export function isOff({ node, hosts }) {
 }
 
 /** The name of the file that the place's model comes from, where a plain chain leads to its loader. */
-export function loaderFile(place) {
+function loaderFile(place) {
   const part = PARTS[place.node.comfyClass];
   let { node, hosts } = place;
   const sameKind = () => node.inputs?.find((input) => input.name === part || node.type === "Reroute");

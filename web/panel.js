@@ -1,12 +1,14 @@
 // The sidebar panel: it fetches what only it shows, and draws a section again when that section's data has changed.
 import { app } from "../../scripts/app.js";
+import { copyReportButton } from "./bug_report.js";
 import { Folds, el, fill, iconButton, progressBar } from "./dom.js";
 import { feed } from "./feed.js";
+import { activeCompiles } from "./graph.js";
 import { doctorSection } from "./panel_doctor.js";
 import { modelsSection } from "./panel_models.js";
 import { runsSection } from "./panel_runs.js";
 import { call } from "./server.js";
-import { buildStatus, runStatus } from "./status.js";
+import { buildStatus, modelStanding, nodeStatus, runStatus } from "./status.js";
 
 export const PANEL_ID = "shape-cache";
 const FIRST_RUNS = 30;
@@ -21,7 +23,13 @@ export class Panel {
   #root = el(
     "div",
     { class: "sc sc-panel" },
-    el("header", { class: "sc-row" }, el("h2", {}, "Shape Cache"), iconButton("refresh", "Refresh", () => this.#reload())),
+    el(
+      "header",
+      { class: "sc-row" },
+      el("h2", {}, "Shape Cache"),
+      copyReportButton(),
+      iconButton("refresh", "Refresh", () => this.#reload()),
+    ),
     el("div", { class: "sc-scroll" }, Object.values(this.#sections)),
   );
   #unsubscribe = null;
@@ -54,7 +62,7 @@ export class Panel {
   }
 
   #update() {
-    if (!feed.error && feed.data.version !== this.#version) {
+    if (!feed.error && feed.data && feed.data.version !== this.#version) {
       this.#version = feed.data.version;
       this.#ask("runs", `runs?last=${this.#wantedRuns}`);
       if (this.#answers.doctor.error) this.#ask("doctor", "doctor");
@@ -86,14 +94,17 @@ export class Panel {
     const { running = [], background = [], models, store } = feed.data ?? {};
     const nameOf = (build) => models.find((model) => model.model_hash === build.model_hash)?.labels.at(-1);
     const now = [
-      ...running.map((run) => [runStatus(run), run.label ?? run.architecture]),
+      ...running.map((run) => [runStatus(run, feed.data), run.label ?? run.architecture]),
       ...background.map((build) => [buildStatus(build), nameOf(build)]),
     ];
+
+    const statuses = models ? activeCompiles().map((node) => nodeStatus(node, feed.current)) : [];
+    const cards = models?.map((model) => ({ ...model, standing: modelStanding(model, statuses) }));
 
     this.#section("error", [error, doctor.value?.ok], () => this.#warning(error, doctor.value));
     this.#section("now", [now, error], () => !error && now.map(runningBox));
     this.#section("runs", [ended, hasOlder], () => ended && runsSection(ended, this.#folds, hasOlder && showOlder));
-    this.#section("models", [models, store], () => models && modelsSection(models, store, this.#folds, remove));
+    this.#section("models", [cards, store], () => cards && modelsSection(cards, store, this.#folds, remove));
     this.#section("doctor", doctor, () => !doctor.error && doctorSection(doctor.value, this.#folds));
   }
 

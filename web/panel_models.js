@@ -1,11 +1,11 @@
 // The panel's section on models and their buckets.
 import { el, iconButton } from "./dom.js";
-import { STATE_WORDS, bytes, capital, count, duration, policyWords } from "./words.js";
+import { bytes, capital, count, duration, policyWords } from "./words.js";
 
 const OPEN_MODELS = 3;
 const PART_WORDS = { vae: "VAE", control_net: "ControlNet" };
 
-/** `remove(question, route, body)` asks before it calls the route. */
+/** Each model has its `standing`. `remove(question, route, body)` asks before it calls the route. */
 export function modelsSection(models, store, folds, remove) {
   const total = models.reduce((sum, model) => sum + model.bytes, 0);
   return [
@@ -22,8 +22,7 @@ function modelCard(model, open, folds, remove) {
   const name = labels.at(-1) ?? model.architecture ?? "Unknown model";
   const buckets = policies.flatMap((entry) => entry.buckets);
   const total = buckets.length + model.unlisted_buckets;
-  const warm = policies.some((entry) => entry.warm);
-  const state = model.frozen ? "frozen" : warm ? "warm" : model.unlisted_buckets ? "stored" : "cold";
+  const { state, title } = model.standing;
   const unlisted = `${count(model.unlisted_buckets, "older build")} not shown. See: shape-cache show ${model_hash}`;
   const question = {
     title: "Remove this model's builds?",
@@ -35,7 +34,7 @@ function modelCard(model, open, folds, remove) {
   return folds.details(
     `model ${model_hash}`,
     { open, class: "sc-card sc-model", "data-state": state, "data-model": model_hash },
-    [el("strong", {}, name), el("span", { class: "sc-chip" }, el("span", { class: "sc-dot" }), STATE_WORDS[state])],
+    [el("strong", {}, name), el("span", { class: "sc-chip" }, el("span", { class: "sc-dot" }), title)],
     el(
       "div",
       { class: "sc-row" },
@@ -49,30 +48,27 @@ function modelCard(model, open, folds, remove) {
     ),
     labels.length > 1 && el("p", { class: "sc-muted" }, `Also seen as ${labels.slice(0, -1).join(", ")}`),
     model.problems.map((problem) => el("p", { class: "sc-problem" }, problem)),
-    speeds(model.speeds),
+    speeds(model),
     policies.map((entry) => [
       el("h4", {}, `Built with ${policyWords(entry.policy)}`),
       entry.buckets.length
         ? entry.buckets.map((bucket) => bucketRow(bucket, model_hash, remove))
-        : el("p", { class: "sc-muted" }, "Nothing is built yet. A job with these settings starts a build."),
+        : el("p", { class: "sc-muted" }, "Nothing is built yet."),
     ]),
     model.unlisted_buckets > 0 && el("p", { class: "sc-muted" }, unlisted),
   );
 }
 
-function speeds(measured) {
-  const heading = el("h4", {}, "Speed against uncompiled");
-  const how = "Not measured. It shows once one size has run both uncompiled and compiled since ComfyUI started.";
-  if (!measured.length) return [heading, el("p", { class: "sc-muted" }, how)];
-  const side = (name, { seconds, calls }) => `${duration(seconds)} ${name} (median of ${calls})`;
-  const row = ({ size, workload, speed, compiled, eager }) =>
+function speeds({ speeds, speed_words, saved_words }) {
+  const row = ({ size, workload, gain, compiled }) =>
     el(
       "div",
       { class: "sc-item sc-speed" },
-      el("p", {}, el("strong", {}, `${speed.toFixed(2)}x`), ` at ${size}${workload.guidance ? " with guidance" : ""}`),
-      el("p", { class: "sc-muted" }, `A model call took ${side("compiled", compiled)} and ${side("uncompiled", eager)}.`),
+      el("p", {}, `${capital(gain)} at ${size}${workload.guidance ? " with guidance" : ""}`),
+      el("p", { class: "sc-muted" }, `From ${count(compiled.calls, "block call")} timed each way`),
     );
-  return [heading, measured.map(row)];
+  const rows = speeds.length ? speeds.toReversed().map(row) : speed_words && el("p", { class: "sc-muted" }, speed_words);
+  return rows && [el("h4", {}, "Speed"), saved_words && el("p", {}, saved_words), rows];
 }
 
 function bucketRow(bucket, model_hash, remove) {

@@ -85,6 +85,7 @@ function runRow(run, isLatest, folds) {
       ),
     ],
     el("p", { class: "sc-muted" }, [timeWords(run), calls].filter(Boolean).join(" · ")),
+    !run.misses.some((miss) => miss.advice) && run.advice && el("p", {}, run.advice),
     missesOf(run, keyOf(run), folds),
     remarks.map((remark) => el("p", {}, remark)),
   );

@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...shape_cache.blocks import stock
+from ...shape_cache.blocks.attention_calls import POSITIONAL, read
 from ...shape_cache.blocks.promises import promised
 from ...shape_cache.compiler import Inline, Site
 from ...shape_cache.compiler.opaque import Layout, written
 from ...shape_cache.compiler.rewrites import strided_view
-from .calls import OVERRIDE, POSITIONAL, read
+from .calls import OVERRIDE
 
 _UNREAD = {"attn_precision", "transformer_options", "low_precision_attention"}
 _SDPA = "scaled_dot_product_attention"

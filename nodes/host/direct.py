@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...shape_cache.blocks import stand_ins, stock
 from ...shape_cache.blocks.promises import promised
-from ...shape_cache.blocks.quick import PLAIN_TENSORS, Quick, checked_linear, quick_linear
+from ...shape_cache.blocks.quick import PLAIN_TENSORS, Quick, checked_linear, quick_linear, quick_weights
 from ...shape_cache.compiler import Operation, Site
 from ...shape_cache.compiler.modules import CALL_METHODS, unpatched_parameters
 from ...shape_cache.compiler.opaque import WEIGHTS
@@ -31,7 +31,7 @@ def _stock_classes(layer: nn.Module) -> list[type] | None:
 def quick(site: Site, layer: Any) -> Quick | None:
     """For layers whose weights are where they are used, as they are used."""
     if site.kind == WEIGHTS:
-        found: Quick | None = weights.quick(site)
+        found: Quick | None = quick_weights(site)
     elif not _stock_classes(layer):
         found = None
     elif isinstance(layer, nn.Conv2d):

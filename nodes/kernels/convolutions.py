@@ -8,18 +8,14 @@ from typing import Any
 import torch
 from comfy import model_management, ops
 from torch import Tensor, fx, nn
-from torch.nn import functional
 
 from ...shape_cache.blocks import stand_ins, stock
 from ...shape_cache.blocks.promises import promised
-from ...shape_cache.blocks.quick import Quick, aligned, fits
-from ...shape_cache.compiler import Inline, Operation, Site
+from ...shape_cache.blocks.quick import Quick, has_replaced_convolution, quick_convolution
+from ...shape_cache.compiler import Operation, Site
 from ...shape_cache.compiler.graph.inspection import value_of
-from ...shape_cache.compiler.modules import unpatched_parameters
 from ...shape_cache.compiler.opaque import UNBIASED, kind_of
 from ..layers import weights
-
-_settings = operator.attrgetter("stride", "padding", "dilation", "groups")
 
 
 def add_biases_in_graph(device: torch.device, graph: fx.GraphModule) -> None:
@@ -46,7 +42,12 @@ def without_bias(site: Site, layer: nn.Module, whole: Operation, *, is_direct: b
     zeros: list[Tensor] = []
 
     def operation(layer: Any, input: Tensor, shape: tuple[int, ...]) -> list[Tensor]:
-        if weights.is_patched(layer) or _is_replaced(layer) or not is_direct or model_management.interrupt_processing:
+        if (
+            weights.is_patched(layer)
+            or has_replaced_convolution(layer)
+            or not is_direct
+            or model_management.interrupt_processing
+        ):
             result, bias = whole(layer, input, shape), None
         elif weights.is_cast(layer):
             with ops.CastBiasWeightContext(layer, input, offloadable=True) as (weight, bias):
@@ -64,32 +65,11 @@ def without_bias(site: Site, layer: nn.Module, whole: Operation, *, is_direct: b
 
 
 def quick(site: Site, layer: nn.Module) -> Quick | None:
-    settings = _settings(layer)
-
-    def takes(layer: Any) -> bool:
-        parameters = unpatched_parameters(layer)
-        if not (parameters and fits(parameters, site, [layer.out_channels]) and parameters.get("bias") is not None):
-            return False
-        return not _is_replaced(layer) and layer.padding_mode == "zeros" and _settings(layer) == settings
-
-    arguments = f"owners[{site.number}], {site.input}, sites[{site.number}], {site.shape}, {settings}"
-    inline = Inline.of(f"{site.result} = convolved({arguments})", convolved=_convolved)
-    return Quick(inline, takes, ("bias",) * (site.kind == UNBIASED)) if _is_stock(layer) else None
-
-
-def _convolved(parameters: dict[str, Any], input: Tensor, site: Site, shape: tuple[int, ...], settings: Any) -> Any:
-    weight, bias, is_apart = parameters["weight"], parameters["bias"], site.kind == UNBIASED
-    result = promised(torch.conv2d(input, weight, None if is_apart else bias, *settings), site, shape, input.device)
-    return (result, aligned(bias)) if is_apart else result
+    return quick_convolution(site, layer) if _is_stock(layer) else None
 
 
 def _is_stock(layer: nn.Module) -> bool:
     return stock.has_stock_methods(type(layer), weights.CONVOLUTION_METHODS, weights.STOCK.Conv2d.__mro__)
-
-
-def _is_replaced(layer: nn.Module) -> bool:
-    """The convolution itself, whose replacement must get the bias too."""
-    return "_conv_forward" in layer.__dict__ or functional.conv2d is not torch.conv2d
 
 
 def _is_convolution(node: fx.Node) -> bool:

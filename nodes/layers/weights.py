@@ -11,10 +11,10 @@ from comfy import model_management, ops
 from torch import Tensor, nn
 
 from ...shape_cache.blocks import stand_ins, stock
-from ...shape_cache.blocks.quick import PLAIN_TENSORS, Quick, aligned, fits
-from ...shape_cache.compiler import Inline, Site
+from ...shape_cache.blocks.quick import PLAIN_TENSORS
+from ...shape_cache.compiler import Site
 from ...shape_cache.compiler.modules import CALL_METHODS, has_hooks, is_class_method, unpatched_parameters
-from ...shape_cache.compiler.opaque import fetch_weights, written
+from ...shape_cache.compiler.opaque import fetch_weights
 from . import gguf_layers
 
 STOCK = ops.disable_weight_init
@@ -91,21 +91,6 @@ def of_norm(layer: Any, site: Site) -> list[Tensor]:
     with ops.CastBiasWeightContext(layer, like, offloadable=True) as pair:
         found = [weight.as_subclass(Tensor) for weight in pair if weight is not None]
         return [weight.clone() for weight in found] if is_lent(layer, site.device) else found
-
-
-def quick(site: Site) -> Quick:
-    def takes(layer: Any) -> bool:
-        parameters = unpatched_parameters(layer)
-        shape = getattr(layer, "normalized_shape", None) or [layer.num_channels]
-        if not (parameters and fits(parameters, site, shape)) or parameters["weight"].device != site.device:
-            return False
-        return parameters["weight"].ndim == len(shape) and site.tensors == 1 + (parameters.get("bias") is not None)
-
-    names = ("weight", "bias")[: site.tensors]
-    found = [f"owners[{site.number}][{name!r}]" for name in names]
-    if site.device != torch.device("cpu"):  # whose kernels read from any address
-        found = [f"aligned({weight})" for weight in found]
-    return Quick(Inline.of(f"{site.result} = {written(found)}", aligned=aligned), takes, names)
 
 
 def is_lent(layer: Any, device: torch.device | None) -> bool:

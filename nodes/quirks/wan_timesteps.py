@@ -1,4 +1,4 @@
-"""Wan spreads its timesteps over the tokens in one way if they divide them, and in another if not. One graph does both."""
+"""Wan spreads its timesteps in one way if they divide the tokens, and in another if not. One graph does both."""
 
 from __future__ import annotations
 
@@ -30,7 +30,9 @@ def spread(module: str, name: str, steps: Tensor, x: Tensor) -> Tensor:
 @functools.cache
 def _is_equal(function: Callable[..., Tensor]) -> bool:
     """Another ComfyUI may spread them otherwise."""
-    calls = ((torch.arange(steps, device="cpu")[None], torch.empty(1, tokens, device="cpu")) for steps, tokens in _SIZES)
+    calls = (
+        (torch.arange(steps, device="cpu")[None], torch.empty(1, tokens, device="cpu")) for steps, tokens in _SIZES
+    )
     try:
         return all(function(*call).tolist() == spread("", "", *call).tolist() for call in calls)
     except (TypeError, IndexError, RuntimeError):

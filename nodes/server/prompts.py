@@ -18,7 +18,9 @@ from ...shape_cache.reporting.record import RunRecord
 from ...shape_cache.runtime.engine import Engine, Job, Target
 from ...shape_cache.runtime.run import Run
 from ...shape_cache.store import Store, open_store, store_folder
+from ...shape_cache.store.opening import COMFYUI_STORE
 from .node_log import NodeLog
+from .warm_log import WarmLog
 
 log = logging.getLogger("shape_cache")
 
@@ -31,7 +33,7 @@ class Prompts(Engine):
     def __init__(self, schedule: Schedule) -> None:
         super().__init__(_open_store, Builder(schedule))
         self.nodes = NodeLog()
-        self.warm_up: dict[str, Any] | None = None  # how far the one under way has come
+        self.warm_ups = WarmLog()
         self._queue: Any = None
         self._published: list[tuple[dict[str, Any], RunRecord]] = []
 
@@ -48,9 +50,10 @@ class Prompts(Engine):
             status = kwargs.get("status", args[2] if len(args) > 2 else None)
             try:
                 completed = bool(getattr(status, "completed", not (self.job and self.job.has_failed)))
+                messages = dict(getattr(status, "messages", ()))
                 if completed:
-                    self._note_cached_nodes(dict(getattr(status, "messages", ())))
-                self.end(succeeded=completed)
+                    self._note_cached_nodes(messages)
+                self.end(succeeded=completed, cancelled="execution_interrupted" in messages)
             except Exception:  # an error here would stop ComfyUI's only worker thread
                 log.exception("Shape Cache could not record the end of a run")
             return task_done(*args, **kwargs)
@@ -76,9 +79,10 @@ class Prompts(Engine):
         self.nodes.ran(run.record, target.overruled)
         return run
 
-    def end(self, *, succeeded: bool) -> list[RunRecord]:
+    def end(self, *, succeeded: bool, cancelled: bool = False) -> list[RunRecord]:
         with self._lock:  # so that nothing is removed while its runs are stored
-            records, published, self._published = super().end(succeeded=succeeded), self._published, []
+            records = super().end(succeeded=succeeded, cancelled=cancelled)
+            published, self._published = self._published, []
         for shown, record in published:
             shown.update(record.to_json())
         return records
@@ -118,5 +122,4 @@ class Prompts(Engine):
 
 
 def _open_store() -> Store:
-    """A bucket is executable code, and ComfyUI's routes cannot write to user folders that start with "__"."""
-    return open_store(store_folder(Path(folder_paths.get_user_directory()) / "__shape_cache"))
+    return open_store(store_folder(Path(folder_paths.get_user_directory()) / COMFYUI_STORE))

@@ -33,6 +33,13 @@ class OneWorkflow(Nothing):
     workflow_id: str | None = None
 
 
+class WarmList(Nothing):
+    sizes: str = "16x16"
+    batches: str = ""
+    frames: str = ""
+    favourites: str = ""
+
+
 class OneModel(Nothing):
     model_hash: _Digest
 

@@ -6,14 +6,20 @@ import asyncio
 from collections.abc import Callable
 from http import HTTPStatus
 
+import comfyui_version
 import torch
 from aiohttp import web
 from comfy import model_management
 
-from ...shape_cache.doctor.findings import examine
+from ...shape_cache import __version__
+from ...shape_cache.doctor.bug_report import bug_report
+from ...shape_cache.doctor.findings import Finding, examine
+from ...shape_cache.errors import WarmListError
 from ...shape_cache.reporting.catalogue import Catalogue
 from ...shape_cache.runtime.engine import KEPT_RUNS
+from ...shape_cache.warm_list import read_entries
 from ..host import COMFYUI
+from . import copies
 from .prompts import Busy
 from .request_checks import (
     LastRuns,
@@ -23,6 +29,7 @@ from .request_checks import (
     OnePrompt,
     OneWorkflow,
     Refusal,
+    WarmList,
     answering_refusals,
     body_of,
     query_of,
@@ -37,6 +44,8 @@ def add_routes(routes: web.RouteTableDef) -> None:
     routes.get("/shape_cache/runs/{prompt_id}")(answering_refusals(_runs_of_prompt))
     routes.get("/shape_cache/nodes")(answering_refusals(_nodes))
     routes.get("/shape_cache/doctor")(answering_refusals(_doctor))
+    routes.get("/shape_cache/warm_list")(answering_refusals(_warm_list))
+    routes.get("/shape_cache/bug_report")(answering_refusals(_bug_report))
     routes.post("/shape_cache/remove_bucket")(answering_refusals(_remove_bucket))
     routes.post("/shape_cache/remove_model")(answering_refusals(_remove_model))
 
@@ -70,12 +79,15 @@ async def _runs_of_prompt(request: web.Request) -> web.Response:
 
 
 async def _nodes(request: web.Request) -> web.Response:
+    workflow = query_of(request, OneWorkflow).workflow_id
     return web.json_response(
         {
             "busy": engine.busy,  # read first, so that a job which ends meanwhile is asked about once more
             "background": engine.builder.to_json(),
-            "warm_up": engine.warm_up,
-            "nodes": engine.nodes.to_json(query_of(request, OneWorkflow).workflow_id),
+            "cancelling": engine.busy and model_management.processing_interrupted(),
+            "warm_up": engine.warm_ups.under_way(),
+            "warm_ups": engine.warm_ups.to_json(workflow),
+            "nodes": engine.nodes.to_json(workflow),
             "running": [run.to_json(brief=True) for run in engine.records() if run.state == "running"],
         }
     )
@@ -83,9 +95,29 @@ async def _nodes(request: web.Request) -> web.Response:
 
 async def _doctor(request: web.Request) -> web.Response:
     query_of(request, Nothing)
-    return web.json_response(
-        await asyncio.to_thread(examine, model_management.get_torch_device(), engine.caches.store.folder)
-    )
+    more = [Finding("install", *problem) for problem in filter(None, [copies.twice()])]
+    device, store = model_management.get_torch_device(), engine.caches.store.folder
+    return web.json_response(await asyncio.to_thread(examine, device, store, more=more))
+
+
+async def _warm_list(request: web.Request) -> web.Response:
+    try:
+        read_entries(**query_of(request, WarmList).model_dump())
+    except WarmListError as error:
+        return web.json_response({"problem": str(error)})
+    return web.json_response({"problem": None})
+
+
+async def _bug_report(request: web.Request) -> web.Response:
+    query_of(request, Nothing)
+
+    def text() -> str:
+        own = f"Shape Cache {__version__} ({' and '.join(copies.installed())})"
+        versions = f"{own} in ComfyUI {comfyui_version.__version__}"
+        runs = [run.to_json(brief=True) for run in engine.records()]
+        return bug_report(versions, model_management.get_torch_device(), runs, _catalogue().models())
+
+    return web.json_response({"text": await asyncio.to_thread(text)})
 
 
 async def _remove_bucket(request: web.Request) -> web.Response:

@@ -41,7 +41,7 @@ def code_hash(blocks: list[nn.Module], layers: Layers) -> str:
     stale hit: the digest of the traced graph is.
     """
     classes = {type(part) for block in blocks for _, part in parts(block, layers) if not layers.manages(part)}
-    return code_digest(method for cls in classes for method in methods(cls))
+    return code_digest((method for cls in classes for method in methods(cls)), layers.usual_functions())
 
 
 def methods(cls: type) -> Iterator[FunctionType]:

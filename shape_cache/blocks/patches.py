@@ -98,7 +98,8 @@ def on_modules(block: nn.Module, forward: Any, layers: Layers) -> list[Finding]:
             method = forward if (path, name) == ("", "forward") else state[name]
             if not (is_class_method(part, name, method) or method is None):
                 place = f"{path}.{name}"[1:]
-                found.append(Finding.of(described(f"a replaced {place}", [method]), paths=place))
+                words = " and ".join(layers.features_on(part)) or described(f"a replaced {place}", [method])
+                found.append(Finding.of(words, paths=place))
     return found
 
 

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from ..compiler import Inline, Site
 from ..compiler.modules import unpatched_parameters
-from ..compiler.opaque import ALIGNMENT, WEIGHTS, product
+from ..compiler.opaque import ALIGNMENT, UNBIASED, WEIGHTS, product, written
 from .promises import promised
 
 PLAIN_TENSORS = (Tensor, nn.Parameter)
 
 _linear = functional.linear
+_settings = operator.attrgetter("stride", "padding", "dilation", "groups")
 
 
 class Quick(NamedTuple):
@@ -72,6 +75,48 @@ def quick_linear(site: Site) -> Quick | None:
         f"if {found} != {expected}: refuse(sites[{site.number}], {found}, {expected})",
     )
     return Quick(Inline.of(*lines, rowwise_linear=_linear, refuse=_refuse), takes)
+
+
+def quick_weights(site: Site) -> Quick:
+    """Those of a norm."""
+
+    def takes(layer: Any) -> bool:
+        parameters = unpatched_parameters(layer)
+        shape = getattr(layer, "normalized_shape", None) or [layer.num_channels]
+        if not (parameters and fits(parameters, site, shape)) or parameters["weight"].device != site.device:
+            return False
+        return parameters["weight"].ndim == len(shape) and site.tensors == 1 + (parameters.get("bias") is not None)
+
+    names = ("weight", "bias")[: site.tensors]
+    found = [f"owners[{site.number}][{name!r}]" for name in names]
+    if site.device != torch.device("cpu"):  # whose kernels read from any address
+        found = [f"aligned({weight})" for weight in found]
+    return Quick(Inline.of(f"{site.result} = {written(found)}", aligned=aligned), takes, names)
+
+
+def quick_convolution(site: Site, layer: nn.Module) -> Quick:
+    settings = _settings(layer)
+
+    def takes(layer: Any) -> bool:
+        parameters = unpatched_parameters(layer)
+        if not (parameters and fits(parameters, site, [layer.out_channels]) and parameters.get("bias") is not None):
+            return False
+        return not has_replaced_convolution(layer) and layer.padding_mode == "zeros" and _settings(layer) == settings
+
+    arguments = f"owners[{site.number}], {site.input}, sites[{site.number}], {site.shape}, {settings}"
+    inline = Inline.of(f"{site.result} = convolved({arguments})", convolved=_convolved)
+    return Quick(inline, takes, ("bias",) * (site.kind == UNBIASED))
+
+
+def _convolved(parameters: dict[str, Any], input: Tensor, site: Site, shape: tuple[int, ...], settings: Any) -> Any:
+    weight, bias, is_apart = parameters["weight"], parameters["bias"], site.kind == UNBIASED
+    result = promised(torch.conv2d(input, weight, None if is_apart else bias, *settings), site, shape, input.device)
+    return (result, aligned(bias)) if is_apart else result
+
+
+def has_replaced_convolution(layer: nn.Module) -> bool:
+    """The convolution itself, whose replacement must get the bias too."""
+    return "_conv_forward" in layer.__dict__ or functional.conv2d is not torch.conv2d
 
 
 def _refuse(site: Site, found: int, expected: int) -> None:

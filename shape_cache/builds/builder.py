@@ -119,12 +119,13 @@ class Builder:
             if request.model not in entries:
                 plan, started = request.model.plan, self._started.get(request)
                 left = {item.region.name for _, item in waiting if item.model is request.model}
-                regions = max(len(plan.regions), len(left))
+                regions, seconds = max(len(plan.regions), len(left)), time.monotonic() - started if started else 0
                 entries[request.model] = {
                     **{"model_hash": plan.model_hash, "policy": asdict(request.model.policy), "where": where},
                     **{"region": request.region.name, "regions": regions},
                     "number": regions - len(left) + 1,
-                    "seconds": started and round(time.monotonic() - started, 1),
+                    "seconds": started and round(seconds, 1),
+                    **request.model.forecast.to_json(seconds, certain=len(left) - 1, possible=len(left) - 1),
                     "pid": worker.pid if where == "worker" and (worker := self._worker) else None,
                 }
         return list(entries.values())

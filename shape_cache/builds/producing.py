@@ -98,7 +98,13 @@ def _with_either_batch(order: Order, frame: Callable[[], Frame], *, build: bool)
 def _attempt(order: Order, frame: Frame, build: bool, start: float, if_fixed: Miss | None = None) -> Product:
     policy, tuning = policy_for(order.policy, order.favourite), order.process.tuning(order.ambient.device)
     trace = Trace(
-        policy, order.scratch, None, tuning, is_block=order.is_block, if_fixed=if_fixed, substitutes=order.process.substitute
+        policy,
+        order.scratch,
+        None,
+        tuning,
+        is_block=order.is_block,
+        if_fixed=if_fixed,
+        substitutes=order.process.substitute,
     )
     try:
         built = trace.record(frame, order.shapes, order.unbacked, build=build)

@@ -27,6 +27,7 @@ class Batch:
 
     note: Callable[[str], None]  # adds a reason to that run's record
     fail: Callable[[str], None]  # and one that takes back its promise of a build
+    end: Callable[[], None]  # when it has none left, and its run has ended
     open: int = 0
     closed: bool = False
     failed: set[str] = field(default_factory=set)  # regions; with any, the run does not count
@@ -68,6 +69,8 @@ class Ledger:
             if is_done and batch.count_run and not batch.failed:
                 batch.count_run()
                 batch.count_run = None
+            if is_done:
+                batch.end()
             self._batches = [other for other in self._batches if other is not batch] + [batch] * (not is_done)
 
     def publish(self, batch: Batch) -> None:

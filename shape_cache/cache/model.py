@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import time
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -22,12 +23,13 @@ from ..errors import Obstacles, Obstructed, Place, summary
 from ..settings import Policy, Settings
 from ..store import FORMAT, Blobs, Listing, Store, UnreadableBucket
 from ..store.notes import Notes
+from ..timing.forecast import Forecast
 from ..timing.pacing import Paces
-from ..timing.speeds import Speeds
 from ..util.digest import digest
 from ..util.recent import Recent
 from .ledger import Ledger
 from .region import Bucket, Region
+from .tally import Tally
 
 _KEPT_OBSERVATIONS = 16
 
@@ -40,7 +42,7 @@ class ModelCache:
     def __init__(self, plan: Plan, policy: Policy, host: Host, store: Store, part: str = "model") -> None:
         self.plan, self.policy, self.host, self.store, self.part = plan, policy, host, store, part
         self.labels: set[str] = set()  # file names seen with this hash
-        self.speeds = Speeds()
+        self.tally = Tally()
         self.paces = self._new_paces()
         self.last_settings: Settings | None = None  # of its latest run, if there was one since it was removed
         self.used_at = 0.0
@@ -115,7 +117,15 @@ class ModelCache:
             self._unstored[header.id] = header, blobs
             return refused_by_store(header, error)
         self.save_notes(built=header)
+        with self._changing_notes() as notes:
+            notes.built_at = time.time()
+            notes.build_seconds += [float(header.build_seconds)] * (header.is_block and not header.favourite)
+        vars(self).pop("forecast", None)
         return None
+
+    @functools.cached_property
+    def forecast(self) -> Forecast:
+        return Forecast.after(self.store.read_notes(self.plan.model_hash).build_seconds)
 
     def add_binding(self, header: Header, binding: Binding) -> None:
         """Where the store cannot take it, the next process only has to trace again."""
@@ -183,20 +193,20 @@ class ModelCache:
     def forget_all(self) -> None:
         """The next run starts as the first did."""
         self._regions, self._unstored, self.last_settings = {}, {}, None
-        self.speeds, self.paces = Speeds(), self._new_paces()
+        self.tally, self.paces = Tally(), self._new_paces()
 
     def _new_paces(self) -> Paces:
         store, model_hash = self.store, self.plan.model_hash
         return Paces(lambda: store.read_notes(model_hash).timings)
 
-    def unsaved_notes(self) -> Notes:
+    def unsaved_notes(self, *, for_good: bool = False) -> Notes:
         hits: Counter[str] = Counter()
         for bucket in self.live_buckets():  # one may be live on several GPUs
             hits[bucket.header.id] += bucket.hits - bucket.saved_hits
         blocks = (region for region in list(self._regions.values()) if region.is_block)
         wanted = {region.key["region"] for region in blocks if region.buckets or not region.state.is_split}
         regions = {self.policy.scope: len(wanted)}
-        return Notes(
+        notes = Notes(
             self.plan.model_name,
             self.part,
             sorted(self.labels.copy()),
@@ -205,14 +215,17 @@ class ModelCache:
             regions,
             self.paces.to_json(),
         )
+        self.tally.write_into(notes, for_good=for_good)
+        return notes
 
     def save_notes(self, *, built: Header | None = None) -> None:
-        if (buckets := self.live_buckets()) or built:
+        """Also after a job that has only missed, so that its file is known to belong to this model."""
+        if (buckets := self.live_buckets()) or built or self.store.entries(self.plan.model_hash):
             with self._changing_notes() as notes:
                 used = [bucket.header for bucket in buckets if bucket.hits > bucket.saved_hits]
                 for header in used:
                     self.store.touch(header)
-                newer = self.unsaved_notes()
+                newer = self.unsaved_notes(for_good=True)
                 known = [*used, *filter(None, [built])]
                 newer.built = {header.id: [digest(header.key), header.coverage.conditions] for header in known}
                 newer.doubted = [built.id] if built and built.id in self.unusable else []

@@ -18,6 +18,7 @@ class StoreView:
         self.began = model.ledger.now()
         self._lock = threading.RLock()
         self._listings: dict[str, Listing] = {}  # by the digest of the environment
+        self._removed: list[str] | None = None
         self._asked: set[Region] = set()  # for a build that was left to a job
 
     @property
@@ -41,6 +42,13 @@ class StoreView:
                 if reason := unusable.get(header.id):
                     self.skip(header, reason)
             return listing
+
+    def has_removed(self, region: Region) -> bool:
+        """Whether someone has removed the region's last bucket."""
+        with self._lock:
+            if self._removed is None:
+                self._removed = self._model.store.read_notes(self._model.plan.model_hash).removed
+            return digest(region.key) in self._removed
 
     def skip(self, header: Header, reason: str) -> None:
         with self._lock:

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from ..errors import ShapeCacheError
 from ..store import Store, store_folder
 from ..store.config import read_config
+from ..store.opening import COMFYUI_STORE
 
 FOUND_FAULT, BAD_INPUT, FAILED, CANCELLED = 1, 2, 3, 130
 
@@ -37,7 +38,7 @@ class Refusal(ShapeCacheError):
 def chosen_store(named: str | None) -> Path:
     """In a clone under `custom_nodes`, the default is that ComfyUI's."""
     packs = Path(__file__).absolute().parents[3]
-    around = packs.parent / "user" / "__shape_cache" if packs.name == "custom_nodes" else None
+    around = packs.parent / "user" / COMFYUI_STORE if packs.name == "custom_nodes" else None
     return Path(named or store_folder(around)).expanduser().absolute()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from ..buckets.extent import extent
@@ -12,13 +13,15 @@ from ..buckets.header import Header
 from ..buckets.machine import visible_changes
 from ..store import Store, UnreadableBucket
 from ..store.bucket_file import Content, OtherFormat
+from ..store.opening import COMFYUI_STORE
 from ..store.paths import StoredFile
 from ..util.amounts import count_words, size_words
+from ..util.process import variable
 from .console import FOUND_FAULT, Answer, date_words, progress, table
 from .targets import entries_of, targets
 
 
-def list_models(store: Store, _: argparse.Namespace) -> Answer:
+def list_models(store: Store, arguments: argparse.Namespace) -> Answer:
     models = sorted((_model(store, model) for model in store.models()), key=lambda model: -(model["used_at"] or 0))
     total, limit = sum(model["bytes"] for model in models), store.config.max_size
     rows = [
@@ -32,6 +35,9 @@ def list_models(store: Store, _: argparse.Namespace) -> Answer:
     lines = table(("MODEL", "ARCHITECTURE", "BUCKETS", "PINNED", "SIZE", "LAST USED", "FILES"), rows) if rows else []
     count = count_words(sum(model["buckets"] for model in models), "bucket")
     lines.append(f"{count}, {size_words(total)}{f' of {size_words(limit)}' if limit else ''}, in {store.folder}")
+    if not arguments.store and store.folder.name != COMFYUI_STORE and not variable("SHAPE_CACHE_DIR"):
+        place = Path("ComfyUI", "user", COMFYUI_STORE)
+        lines.append(f"ComfyUI keeps its builds elsewhere. To list those, add --store with the path of {place}")
     return Answer({"store": str(store.folder), "bytes": total, "max_bytes": limit, "models": models}, lines)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +29,8 @@ Substitutes = Callable[[str, str, Any], Substitute | None]  # by the module, the
 
 @contextlib.contextmanager
 def set_up(policy: Policy, substitutes: Substitutes | None) -> Iterator[None]:
-    from torch._dynamo.symbolic_convert import InliningInstructionTranslator
+    from torch._dynamo import guards
+    from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslatorBase
     from torch.fx.experimental import _config as shape_config
 
     with (
@@ -43,28 +45,48 @@ def set_up(policy: Policy, substitutes: Substitutes | None) -> Iterator[None]:
             skip_tensor_guards_with_matching_dict_tags=False,
         ),
         patched(shape_config, use_duck_shape=policy.duck_shape, backed_size_oblivious=policy.size_oblivious),
+        wrapped(guards, "profile_guard_manager", lambda *_: 0.0),  # it empties the processor's cache, for a log line
         tracing_alone(),
         batches.branching_on_sizes(),
         wrapped(InliningInstructionTranslator, "_load_global", functools.partial(_load_global, substitutes)),
+        wrapped(InstructionTranslatorBase, "_load_attr", functools.partial(_load_attribute, substitutes)),
     ):
         yield
 
 
 def _load_global(substitutes: Substitutes | None, load: Callable[..., None], tracer: Any, instruction: Any) -> None:
+    found = _found(substitutes, tracer.f_globals, instruction.argval)
+    if not (found and found.calls_live):
+        load(tracer, instruction)
+        if found:
+            tracer.pop().realize()  # which guards it
+    if found:
+        _push(tracer, found, tracer.f_globals["__name__"], instruction.argval)
+
+
+def _load_attribute(substitutes: Substitutes | None, load: Callable[..., None], tracer: Any, name: Any) -> None:
+    """That of a Python module. Torch 2.9 passes the instruction for the name."""
+    owner, text = tracer.stack[-1], getattr(name, "argval", name)
+    module = vars(owner.realize()).get("value") if substitutes else None
+    found = _found(substitutes, vars(module), text) if type(module) is ModuleType else None
+    if not (found and found.calls_live):
+        return load(tracer, name)
+    tracer.pop()
+    _push(tracer, found, vars(module)["__name__"], text)
+
+
+def _found(substitutes: Substitutes | None, scope: dict[str, Any], name: str) -> Substitute | None:
+    return substitutes(scope.get("__name__", ""), name, scope.get(name)) if substitutes else None
+
+
+def _push(tracer: Any, substitute: Substitute, module: str, name: str) -> None:
     from torch._dynamo.source import AttrSource
     from torch._dynamo.variables.base import VariableTracker
     from torch._dynamo.variables.functions import FunctoolsPartialVariable
 
-    place = tracer.f_globals.get("__name__", ""), instruction.argval
-    found = substitutes(*place, tracer.f_globals.get(place[1])) if substitutes else None
-    if found is None:
-        return load(tracer, instruction)
-    if not found.calls_live:
-        load(tracer, instruction)
-        tracer.pop().realize()  # which guards it
-    source = AttrSource(tracer.import_source(found.function.__module__), found.function.__name__)
-    names = [VariableTracker.build(tracer, name) for name in place]
-    tracer.push(FunctoolsPartialVariable(VariableTracker.build(tracer, found.function, source).realize(), names, {}))
+    function, build = substitute.function, VariableTracker.build
+    traced = build(tracer, function, AttrSource(tracer.import_source(function.__module__), function.__name__))
+    tracer.push(FunctoolsPartialVariable(traced.realize(), [build(tracer, module), build(tracer, name)], {}))
 
 
 def mark_channels_static(frame: Frame) -> None:

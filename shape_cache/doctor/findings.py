@@ -12,6 +12,7 @@ import shutil
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -45,12 +46,12 @@ class Finding:
         return f"{self.text}; {self.fix}" if self.fix else self.text
 
 
-def examine(device: torch.device, store: Path, *, trial: bool = False) -> dict[str, Any]:
+def examine(device: torch.device, store: Path, *, trial: bool = False, more: Sequence[Finding] = ()) -> dict[str, Any]:
     """All findings, as the command's `--json` and the doctor route give them. A `trial` takes some seconds."""
     findings = build_findings(device, is_strict=True)
     if trial and not any(finding.fix for finding in findings):
         findings.append(_trial(device))
-    findings += [store_finding(store), *_setting_findings(store)]
+    findings += [store_finding(store), *_setting_findings(store), *more]
     healthy = not any(finding.fix for finding in findings)
     return {"device": str(device), "ok": healthy, "findings": list(map(asdict, findings))}
 

@@ -71,7 +71,7 @@ class Handle:
         self._engine.settings = settings
         self._targets = [part.target(self._engine) for part in parts]
         for part, target in zip(parts, self._targets, strict=True):
-            for interceptor in attach(self._engine, part.module, target):
+            for interceptor in attach(self._engine, part, target):
                 self._undo.callback(interceptor.remove)
         if pipeline:
             self._undo.callback(around_calls(pipeline, self.run))

@@ -11,6 +11,7 @@ from ..buckets.header import Header, Key, install_of, key_changes
 from ..cache.freeze import is_frozen
 from ..cache.model import ModelCache
 from ..cache.region import Bucket
+from ..cache.tally import gains_in
 from ..compiler.packages import package_changes
 from ..settings import Policy
 from ..store import Store
@@ -99,7 +100,8 @@ class Catalogue:
             "unlisted_buckets": len(files.keys() & unlisted - headers.keys()),
             "frozen": frozen,
             "policies": list(policies.values()),
-            "speeds": [speed for cache in caches for speed in cache.speeds.to_json()],
+            "built_at": round(notes.built_at, 3) or None,
+            **gains_in(notes, measures=self._store.config.measure),
             "problems": listing.problems,
         }
 

@@ -9,7 +9,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,8 @@ from ..buckets.header import Header
 from ..buckets.workload import Workload
 from ..cache.model import ModelCache
 from ..cache.region import Region
+from ..cache.tally import Measured
+from ..timing.gains import Gain, Saving
 from ..timing.pacing import Case, Pace
 from ..timing.stopwatch import Stopwatch
 from .record import Activity, RunRecord
@@ -50,12 +52,23 @@ class ModelCall:
     was_eager_by_choice: bool = False  # in a call for which a bucket could have been used or built
 
 
+@dataclass
+class _Spent:
+    """On the model calls of one size."""
+
+    seconds: float = 0.0
+    calls: int = 0
+    compiled: int = 0  # block calls
+    paces: set[Pace] = field(default_factory=set)
+
+
 _current: ContextVar[ModelCall | None] = ContextVar("model call", default=None)
 
 
 class Meter:
     def __init__(self, record: RunRecord, model: ModelCache) -> None:
-        self._record, self._speeds, self._paces = record, model.speeds, model.paces
+        self._record, self._model, self._paces = record, model, model.paces
+        self._spent: defaultdict[Workload | None, _Spent] = defaultdict(_Spent)
         self._regions = len(model.plan.regions)
         self._waited_for: dict[str, int] = {}  # by the region's name: its place in the order of the waits
         self._lock = threading.Lock()
@@ -137,7 +150,9 @@ class Meter:
         """Shows what the job is waiting for."""
         with self._lock:
             number = self._waited_for.setdefault(region.name, len(self._waited_for) + 1)
-            activity = self._record.activity = Activity(phase, region.name, number, max(self._regions, number))
+            forecast = self._model.forecast if phase == "building" else None
+            activity = Activity(phase, region.name, number, max(self._regions, number), forecast)
+            self._record.activity = activity
         if phase == "building":
             log.info("Shape Cache is building %s (%d of %d).", region.name, number, activity.regions)
         try:
@@ -166,25 +181,33 @@ class Meter:
                 log.debug("A model call could not be timed", exc_info=True)
                 self._unread.clear()
             if wait:
-                self._record.speed = self._speed()
+                self._record.gain = self._gain()
 
-    def _speed(self) -> float | None:
-        """The model calls' time with what the compiled calls have saved, over their time."""
-        record, known, saved = self._record, 0, 0.0
-        for pace, calls in self.paced.copy().items():
-            if verdict := pace.verdict:
-                known += calls
-                saved += calls * (verdict.eager - verdict.compiled) * pace.elements / verdict.elements
-        seconds = record.compiled_seconds + record.mixed_seconds + record.eager_seconds
-        if not known or known < _KNOWN_SHARE * record.compiled_calls or min(seconds, seconds + saved) <= 0:
+    def measured(self) -> list[Measured]:
+        """The sizes at which enough of the compiled calls have been timed."""
+        found = []
+        for workload, spent in self._spent.copy().items():
+            timed = [(self.paced.get(pace, 0), pace, it) for pace in spent.paces.copy() if (it := pace.estimate)]
+            saving = Saving.total(it.saving.times(calls * pace.elements / it.elements) for calls, pace, it in timed)
+            known = sum(calls for calls, _, _ in timed)
+            if known and known >= _KNOWN_SHARE * spent.compiled and min(spent.seconds, spent.seconds + saving[0]) > 0:
+                about = (str(workload), asdict(workload)) if workload else ("", {})
+                found.append(Measured(*about, spent.calls, sum(it.pairs for *_, it in timed), spent.seconds, *saving))
+        return found
+
+    def _gain(self) -> Gain | None:
+        measured, seconds = self.measured(), sum(spent.seconds for spent in self._spent.values())
+        if not measured or len(measured) < sum(spent.compiled > 0 for spent in self._spent.values()):
             return None
-        return round((seconds + saved) / seconds, 2)
+        return Gain(seconds, Saving.total(item.gain.saving for item in measured))
 
     def _add(self, call: ModelCall, seconds: float) -> None:
         path = "mixed" if call.compiled and call.eager else "compiled" if call.compiled else "eager"
         vars(self._record)[f"{path}_seconds"] += seconds
-        if call.kind.workload and path != "mixed" and seconds:
-            self._speeds.add(call.kind.workload, (call.kind.setup, call.compiled + call.eager), path, seconds)
+        spent = self._spent[call.kind.workload]
+        spent.seconds, spent.calls = spent.seconds + seconds, spent.calls + 1
+        spent.compiled += call.compiled
+        spent.paces.update(call.case.paces.copy().values())
 
     def current(self) -> ModelCall | None:
         call = _current.get()

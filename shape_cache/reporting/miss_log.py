@@ -67,6 +67,13 @@ class MissLog:
             if miss.detail.startswith(Queued.WORDS):
                 miss.cause = reason
 
+    def builds_ended(self) -> None:
+        """Those that the run has left to the background. It is told of any failure first."""
+        if self._record.queued_builds:
+            for miss in self._record.misses.copy():
+                miss.cause, miss.detail = map(_in_hindsight, (miss.cause, miss.detail))
+            self._record.reword(_in_hindsight)
+
     def _count(self, name: str, outcome: str, detail: str) -> MissRecord | None:
         """The miss's record, if this call is the first like it."""
         workload = self._meter.workload
@@ -79,3 +86,9 @@ class MissLog:
             if record:
                 record.calls += 1
         return record if record and record.calls == 1 else None
+
+
+def _in_hindsight(text: str) -> str:
+    return text.replace(Queued.WORDS.removeprefix("it "), Queued.DONE).replace(
+        f"{Queued.DONE}, because", f"{Queued.DONE}:"
+    )

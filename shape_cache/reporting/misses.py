@@ -12,6 +12,10 @@ from ..buckets.workload import Workload
 from ..cache.region import Region
 from ..errors import Frozen, OverLimit, Queued
 from ..settings import Policy
+from .reasons import NEVER_BUILT, REMOVED, UNFINISHED
+
+FREEZE_OFF = "To build it, run it once with freeze off."
+RAISE_LIMIT = "Raise max_graphs, or remove a build."
 
 
 @dataclass
@@ -35,14 +39,16 @@ class MissRecord:
         if workload and alike and not region.covering(call):
             size = workload.unlike(header.built_for for header in alike if header.built_for)
         if isinstance(error, Frozen):
-            prefix, remedy = "frozen, and ", "To build it, run it once with freeze off."
+            prefix, remedy = "frozen, and ", FREEZE_OFF
         elif isinstance(error, OverLimit):
-            prefix, remedy = "max_graphs is reached, and ", "Raise max_graphs, or remove a build."
+            prefix, remedy = "max_graphs is reached, and ", RAISE_LIMIT
         else:
             prefix, remedy = "", None
         if isinstance(error, Queued):
             self.cause = f"{size or 'it'} is being built in the background"
-        elif size:
+        elif not headers and str(error).endswith((NEVER_BUILT, REMOVED)):
+            self.cause = f"{prefix}{region.name} has no build"
+        elif size and not str(error).endswith(UNFINISHED):
             self.cause = f"{prefix}{size} {'has' if error else 'had'} no build"
         self.advice = " ".join(filter(None, (remedy, size and _wider(policy)))) or None
 

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ..settings import Settings
+from ..timing.forecast import Forecast
+from ..timing.gains import Gain
+from .advice import advice_for
 from .misses import MissRecord
 
 KEPT_REASONS = 32
@@ -23,11 +27,14 @@ class Activity:
     region: str
     number: int  # among the regions that this run has waited for
     regions: int
+    forecast: Forecast | None  # for a build
     since: float = field(default_factory=time.perf_counter)
 
     def to_json(self) -> dict[str, Any]:
-        data = asdict(self)
-        return {"seconds": round(time.perf_counter() - data.pop("since"), 1), **data}
+        data, seconds = vars(self).copy(), time.perf_counter() - self.since
+        del data["forecast"], data["since"]
+        left = self.forecast.to_json(seconds, possible=self.regions - self.number) if self.forecast else {}
+        return {"seconds": round(seconds, 1), **data, "seconds_left": None, "time_left": None, **left}
 
 
 @dataclass
@@ -41,6 +48,7 @@ class RunRecord:
     label: str | None = None  # the name of the model's file
     started_at: float = field(default_factory=time.time)
     state: str = "running"  # then "finished" or "failed"
+    cancelled: bool = False  # if it has failed by that
     frozen: bool = False
     built: int = 0
     restored: int = 0
@@ -54,7 +62,7 @@ class RunRecord:
     compiled_seconds: float = 0.0  # in model calls whose blocks all ran compiled, less their waits
     mixed_seconds: float = 0.0
     eager_seconds: float = 0.0
-    speed: float | None = None  # of its model calls, against eager
+    gain: Gain | None = None  # of its model calls
     peak_vram_bytes: int | None = None
     activity: Activity | None = None
     sizes: list[str] = field(default_factory=list)
@@ -66,17 +74,27 @@ class RunRecord:
             if reason not in self.reasons and len(self.reasons) < KEPT_REASONS:
                 self.reasons.append(reason)
 
+    def reword(self, change: Callable[[str], str]) -> None:
+        with _noting:
+            self.reasons[:] = map(change, self.reasons)
+
     def to_json(self, *, brief: bool = False) -> dict[str, Any]:
         """Safe while the run goes on in another thread. `brief` leaves out the misses."""
         data = vars(self).copy()
         data.update({name: round(value, 3) for name, value in data.items() if type(value) is float})
-        misses, activity = data.pop("misses"), data["activity"]
+        misses, activity, gain = data.pop("misses"), data["activity"], data["gain"]
+        speed, *bounds = (round(factor, 2) for factor in gain.speeds) if gain else (None,)
         data.update(
             settings=asdict(self.settings),
             activity=activity and activity.to_json(),
             sizes=list(self.sizes),
             reasons=list(self.reasons),
             summary=self.summary(),
+            advice=self.advice(),
+            gain=gain and str(gain),
+            speed=speed,
+            speed_range=bounds or None,
+            saved_seconds=gain and round(gain.saving.likely, 3),
             compiled_share=round(self.compiled_share, 3),
         )
         return data if brief else {**data, "misses": [vars(miss).copy() for miss in misses.copy()]}
@@ -88,18 +106,22 @@ class RunRecord:
     def summary(self) -> str:
         """A few words for someone who has never heard of a guard or a symbol."""
         pieces = "; a part of its blocks runs uncompiled" * (self.in_pieces and self._outcome().startswith("compiled"))
-        return self._outcome() + pieces + (f"; {self._gain()}" if self.speed and self.state != "failed" else "")
+        return self._outcome() + pieces + (f"; {self.gain}" if self.gain and self.state != "failed" else "")
 
-    def _gain(self) -> str:
-        """No finer than a handful of timed calls can tell."""
-        return f"about {self.speed:.1f}x as fast as uncompiled".replace("about 1.0x as", "about as")
+    def advice(self) -> str | None:
+        """The one thing to do about what did not run compiled."""
+        missed = next((miss for miss in self.misses.copy() if miss.outcome != "built"), None)
+        return advice_for(missed, self.reasons.copy()) if missed or not self.compiled_calls else None
+
+    def _ending(self) -> str:
+        return "cancelled" if self.cancelled else "failed"
 
     def _outcome(self) -> str:
         causes = {miss.outcome: miss.cause for miss in reversed(self.misses.copy())}  # the first of each
         if "stopped" in causes:
             return f"stopped: {causes['stopped']}"
         if self.state == "failed":
-            return "cancelled or failed"
+            return self._ending()
         if self.eager_calls or (self.compiled_calls and self.chosen_share < _ALL_BUT_GLUE):
             share = min(max(self.compiled_share, 0.01), 0.99)
             how = f"partly compiled ({share:.0%})" if self.compiled_calls else "not compiled"
@@ -113,11 +135,11 @@ class RunRecord:
 
     def line(self) -> str:
         node = f"node {self.node_id}, " if self.node_id else ""
-        flags = (", frozen" if self.frozen else "") + (", failed" if self.state == "failed" else "")
+        flags = (", frozen" if self.frozen else "") + (f", {self._ending()}" if self.state == "failed" else "")
         counts = (
             f"{self.compiled_calls} calls compiled, {self.eager_calls} uncompiled; "
             f"{self.built} built, {self.restored} restored; waited {self.wait_seconds:.1f} s."
         )
         model = f"{self.architecture} ({node}{self.model_hash[:8]}{flags})"
-        gain = [f"It ran {self._gain()}."] if self.speed else []
+        gain = [f"It ran {self.gain}."] if self.gain else []
         return " ".join([f"Shape Cache: {model}: {counts}", *gain, *self.reasons])

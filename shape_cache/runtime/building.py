@@ -19,7 +19,7 @@ from ..cache.region import SPARE_TRACES, Region
 from ..compiler import Trace
 from ..doctor.findings import build_obstacle, store_problem
 from ..errors import Miss, OverLimit, Queued, summary
-from ..reporting.reasons import why_not_warm
+from ..reporting.reasons import NEVER_BUILT, UNFINISHED, why_not_warm
 from .healing import is_outdated, thaw_for_a_loss
 from .ordering import order_for
 from .run import Run
@@ -47,7 +47,7 @@ def build(run: Run, region: Region, call: Call) -> None:
     missed = frozenset([*(bucket.header.id for bucket in region.buckets), *region.state.unusable])
     about = call.signature, call.circumstances, run.store.began, missed, limit
     run.builder.submit(Request(run.model, region, run.queued(), order_for(run, region, call), sketch, *about))
-    why = why_not_warm(run.store.listing(region), region, call, next(iter(own), None))
+    why = why_not_warm(run.store, region, call, next(iter(own), None))
     raise Queued(Queued.WORDS + (f", because {why}" if why else ""))
 
 
@@ -89,10 +89,10 @@ def _refusal(run: Run, region: Region, call: Call, decision: Decision, own: Trac
     if decision.forbidden_by is OverLimit:
         cause += f" ({run.settings.max_graphs})"
         own = own or (_trace_for_reason(run, region, call) if run.waits_for(region) else None)
-    why = why_not_warm(run.store.listing(region), region, call, own)
+    why = why_not_warm(run.store, region, call, own)
     if run.builder.is_asked_for(region, call.signature) or (not why and run.store.awaits_builds):
-        why = "it is still being built"
-    return decision.forbidden_by(f"{cause}, and {why or 'nothing has been built for it'}", own.steps if own else None)
+        why = UNFINISHED
+    return decision.forbidden_by(f"{cause}, and {why or NEVER_BUILT}", own.steps if own else None)
 
 
 def _trace_for_reason(run: Run, region: Region, call: Call) -> Trace | None:
@@ -114,7 +114,7 @@ def _build_now(run: Run, region: Region, call: Call, own: list[Trace]) -> None:
     with run.meter.doing("building", region):
         product = _produced(run, region, call, build=True)
     header, is_plain = product.header, not run.favours(region)
-    if header and is_plain and (why := why_not_warm(run.store.listing(region), region, call, product.trace)):
+    if header and is_plain and (why := why_not_warm(run.store, region, call, product.trace)):
         run.misses.built_again(region, call, why, header.steps)
     admit(run.model, region, product, is_awaited=True, replacing=own if is_plain else ())
     if header is None:

@@ -55,6 +55,7 @@ class Job:
     counts: bool = True  # towards `warmup_runs`
     ends_itself: bool = False  # when the work that began it ends
     has_failed: bool = False
+    is_cancelled: bool = False
     depth: int = 0  # of the work that has joined it
     entry: Entry | None = None  # of the warm-up under way
     runs: dict[tuple[Target, bool], Run] = field(default_factory=dict)  # a warm-up has runs of its own
@@ -100,7 +101,7 @@ class Engine:
             with routed(run), run.meter.model_call(kind) as step:
                 return run_model(run, step, model, args, kwargs)
 
-    def end(self, *, succeeded: bool) -> list[RunRecord]:
+    def end(self, *, succeeded: bool, cancelled: bool = False) -> list[RunRecord]:
         """The records of the job under way, if there is one."""
         with self._lock:
             job = self.job
@@ -110,6 +111,7 @@ class Engine:
         counted: set[Hashable] = set()
         for run in sorted(job.runs.values(), key=lambda run: not run.has_queued):  # so it counts when its builds end
             run.counts &= job.counts
+            run.record.cancelled = not succeeded and (cancelled or job.is_cancelled)
             run.end(succeeded=succeeded, counted=counted)
         return [run.record for run in job.runs.values()]
 
@@ -127,7 +129,8 @@ class Engine:
             job.depth += 1
         try:
             yield job
-        except BaseException:
+        except BaseException as error:
+            job.is_cancelled |= isinstance(error, KeyboardInterrupt)
             job.has_failed |= job.depth == 1  # else what is around it may go on
             raise
         finally:

@@ -12,6 +12,7 @@ from ..blocks.discovery import RegionPlan
 from ..cache.region import Bucket, Region
 from ..errors import Miss
 from ..reporting.meter import ModelCall
+from ..timing.gains import Gain
 from ..timing.pacing import Pace, place_of
 from ..timing.stopwatch import Stopwatch
 from ..util.digest import digest
@@ -79,8 +80,7 @@ def paced(
     verdict = pace.verdict
     if verdict and verdict.is_slower:
         step.was_eager_by_choice = True
-        slowness = f"{verdict.compiled / verdict.eager:.2f}x"
-        reason = f"it is faster that way on this machine (compiled, it took {slowness} as long)"
+        reason = f"it is faster that way on this machine (compiled, it was {Gain(verdict.compiled, verdict.saving)})"
         run.misses.missed(plan.name, Miss(reason))
         return eager()
     is_quiet = step.is_timed and step.case.calls > 0 and not run.model.ledger.is_waiting  # else a worker is building

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from ..blocks.discovery import RegionPlan
 from ..blocks.host import Host
 from ..blocks.interception import Interceptor
+from ..buckets.workload import Workload
 from ..reporting.meter import CallKind
 from .dispatch import dispatch
 from .engine import Engine, Target
@@ -26,6 +28,7 @@ class Part:
     host: Host
     kind: str = "model"  # or "vae" or "control_net"
     label: str | None = None
+    workload: Callable[[tuple[Any, ...], dict[str, Any]], Workload | None] | None = None  # of a call, if it can be told
 
     def target(self, engine: Engine) -> Target:
         model = engine.caches.of(self.module, lambda: self.module, engine.settings.policy, self.kind, self.host)
@@ -33,15 +36,15 @@ class Part:
         return Target(model, self.label)
 
 
-def attach(engine: Engine, module: nn.Module, target: Target) -> list[Interceptor]:
+def attach(engine: Engine, part: Part, target: Target) -> list[Interceptor]:
     """They are to be removed last to first."""
-    model = target.model
+    module, workload, model = part.module, part.workload, target.model
 
     def call_model(half: str | None, _: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         device = tensors[0].device if tensors else torch.device("cpu")
         setup = target.label, *((tensor.shape, tensor.dtype) for tensor in tensors)
-        kind = CallKind(device, model.host.options.workload(args, kwargs), setup, half)
+        kind = CallKind(device, workload(args, kwargs) if workload else None, setup, half)
         return engine.model_call(target, functools.partial(observed, forward), args, kwargs, kind)
 
     def observed(forward: Any, /, *args: Any, **kwargs: Any) -> Any:

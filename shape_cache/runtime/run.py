@@ -102,7 +102,8 @@ class Run:
     def queued(self) -> Batch:
         with self._lock:
             if self._batch is None:
-                self._batch, self.record.queued_builds = Batch(self.record.note, self.misses.build_failed), True
+                self._batch = Batch(self.record.note, self.misses.build_failed, self.misses.builds_ended)
+                self.record.queued_builds = True
             return self._batch
 
     def warm_up_again(self) -> None:
@@ -147,6 +148,7 @@ class Run:
             if bucket.unsaved and bucket not in self.setbacks.failed_buckets:  # it ended between a build and its use
                 self.store.save(bucket)
         self.model.store_refused()
+        self.model.tally.add(self.meter.measured(), record.wait_seconds)
         self.model.save_notes()
         record.state = "finished" if succeeded else "failed"
         log.info("%s", record.line())

@@ -13,6 +13,8 @@ from .shared import SharedStore
 
 log = logging.getLogger("shape_cache")
 
+COMFYUI_STORE = "__shape_cache"  # in its user folder, where no route can write to a name that starts with "__"
+
 
 def store_folder(host_default: str | os.PathLike[str] | None = None) -> Path:
     """`SHAPE_CACHE_DIR`, else the host's own folder, else the platform's cache folder."""

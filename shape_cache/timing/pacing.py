@@ -6,6 +6,7 @@ twice and nothing waits for the device. The verdict is kept in the store.
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections import deque
@@ -16,10 +17,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..util.recent import Recent
+from .gains import Saving
 from .stopwatch import Stopwatch
 
 # The lead in pairs that settles it for each side. Timing goes on until there is one, so that chance does not decide.
 PAIRS, PAIRS_IF_SLOWER, MOST_PAIRS = 5, 9, 25
+FEWEST_PAIRS = 3  # from which a gain is told, with wide bounds, while timing goes on
 _SLOWER_BY = 1.02
 _SLOWER_SECONDS = 7 * 24 * 3600  # after which such a bucket is timed again
 _KEPT_CASES = 32
@@ -31,6 +34,14 @@ class Verdict(NamedTuple):
     elements: int  # of the calls' largest tensor
     is_slower: bool
     at: float
+    least: float  # these bound the seconds that a call saves
+    most: float
+    pairs: int
+
+    @property
+    def saving(self) -> Saving:
+        likely = self.eager - self.compiled
+        return Saving(likely, min(self.least, likely), max(self.most, likely))
 
     @property
     def is_current(self) -> bool:
@@ -52,6 +63,11 @@ class Pace:
     def verdict(self) -> Verdict | None:
         return self.verdicts.get(self.name)
 
+    @property
+    def estimate(self) -> Verdict | None:
+        """The verdict, or what the pairs so far say."""
+        return self.verdict or (self._so_far() if min(map(len, self.seconds.values())) >= FEWEST_PAIRS else None)
+
     def next_is_compiled(self) -> bool | None:
         """Which way the next timed call goes, or None if no more are needed yet."""
         taken = sum(map(len, self.seconds.values())) + len(self.unread)
@@ -64,14 +80,20 @@ class Pace:
         compiled, eager = self.seconds[True], self.seconds[False]
         if self.verdict or min(len(compiled), len(eager)) < self.wanted:
             return
-        medians = statistics.median(compiled), statistics.median(eager)
         lead = sum(1 if one <= _SLOWER_BY * other else -1 for one, other in zip(compiled, eager, strict=False))
         missing = min(PAIRS - lead, PAIRS_IF_SLOWER + lead, MOST_PAIRS - self.wanted)
         if missing > 0:
             self.wanted += missing
             return
-        is_slower = lead < 0 and medians[0] > _SLOWER_BY * medians[1]
-        self.verdicts[self.name] = Verdict(*medians, self.elements, is_slower, time.time())
+        found = self._so_far()
+        self.verdicts[self.name] = found._replace(is_slower=lead < 0 and found.compiled > _SLOWER_BY * found.eager)
+
+    def _so_far(self) -> Verdict:
+        compiled, eager = self.seconds[True], self.seconds[False]
+        saved = sorted(other - one for one, other in zip(compiled, eager, strict=False))
+        rank = max(round(len(saved) / 2 - math.sqrt(len(saved))), 0)  # the median's 95% interval, whatever the noise
+        medians = statistics.median(compiled), statistics.median(eager)
+        return Verdict(*medians, self.elements, False, time.time(), saved[rank], saved[-1 - rank], len(saved))
 
 
 @dataclass

@@ -1,10 +1,12 @@
-"""Sizes and counts, as people type and read them."""
+"""Sizes, times and counts, as people type and read them."""
 
 from __future__ import annotations
 
+import bisect
 import re
 
 _PREFIXES = "kmgt"
+_ROUND_SECONDS = (0, 1, 2, 3, 5, 10, 15, 20, 30, 45, *(60 * n for n in (1, 2, 3, 5, 10, 15, 20, 30, 45, 60)))
 
 
 def parse_size(text: str) -> int | None:
@@ -25,3 +27,16 @@ def size_words(size: int) -> str:
 
 def count_words(count: int, thing: str) -> str:
     return f"{count} {thing}{'s' * (count != 1)}"
+
+
+def time_words(seconds: float) -> str:
+    if seconds < 59.5:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.0f} h"
+
+
+def span_words(least: float, most: float) -> str:
+    """With both ends rounded outwards."""
+    steps = (*_ROUND_SECONDS, *range(7200, int(most) + 3601, 3600))
+    low, high = steps[bisect.bisect(steps, least) - 1], steps[bisect.bisect_left(steps, most)]
+    return f"{time_words(low)} to {time_words(high)}" if low else f"under {time_words(high)}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -19,19 +19,20 @@ def is_digest(value: object) -> bool:
     return isinstance(value, str) and re.fullmatch("[0-9a-f]{16}", value) is not None
 
 
-def code_digest(functions: Iterable[FunctionType]) -> str:
+def code_digest(functions: Iterable[FunctionType], usual: Mapping[str, Any] | None = None) -> str:
     """A hash of what these functions do, and those that they reach. Files, positions and comments do not count."""
-    return digest(sorted({digest(portable_code(function.__code__)) for function in reached(functions)}))
+    return digest(sorted({digest(portable_code(function.__code__)) for function in reached(functions, usual)}))
 
 
-def reached(functions: Iterable[FunctionType]) -> set[FunctionType]:
-    """These functions and the global functions that they name, torch's apart."""
+def reached(functions: Iterable[FunctionType], usual: Mapping[str, Any] | None = None) -> set[FunctionType]:
+    """These functions and the global functions that they name, torch's apart. `usual` ones stand for some names."""
     found = set(functions)
     pending = list(found)
     while pending:
         function = pending.pop()
         for name in (name for code in nested_code(function.__code__) for name in code.co_names):
             value = function.__globals__.get(name)
+            value = usual.get(name, value) if usual and value is not None else value
             if isinstance(value, FunctionType) and value not in found and not str(value.__module__).startswith("torch"):
                 found.add(value)
                 pending.append(value)

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from support import ROOT, relative_error
 from support.versions import UNBACKED
-from support.workflows import ONE_SIZE, bypassed, lora, submit_checked, waiting_node, workflow
+from support.workflows import ONE_SIZE, bypassed, submit_checked, waiting_node, workflow
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.xdist_group("packed")]
 FROZEN = {"freeze_after_warmup": True}
@@ -41,7 +41,8 @@ def test_a_model_that_is_only_on_disk_is_listed_and_its_hits_add_up(stocked):
     assert model == {
         **{"model_hash": path.parent.name, "architecture": "WanModel", "part": "model", "used_at": model["used_at"]},
         **{"labels": model["labels"], "bytes": path.stat().st_size, "frozen": None, "speeds": [], "problems": []},
-        "unlisted_buckets": 0,
+        **{"unlisted_buckets": 0, "built_at": model["built_at"]},
+        **dict.fromkeys(("saved_seconds", "speed_words", "saved_words")),
     }
     assert "wan.safetensors" in model["labels"]
     assert (entry["policy"]["dynamic"], entry["warm"], entry["runs"]) == (False, True, 1)
@@ -89,18 +90,10 @@ def test_a_run_is_found_by_its_prompt_and_says_what_was_not_warm(stocked, edit, 
     assert (leaf["bucket_id"], leaf["why"] in miss["detail"]) == (bucket_file(stocked).stem, True)
 
 
-def test_a_speed_is_given_only_where_the_same_job_ran_both_ways(stocked, tmp_path):
-    path = bucket_file(stocked)
-    shutil.move(path, tmp_path / "bucket")
-    assert stocked.submit(job_of(warmup_runs=0, **FROZEN)).eager
-    shutil.move(tmp_path / "bucket", path)
-    assert stocked.submit(job_of(lora("wan"))).compiled
-    assert only_model(stocked)["speeds"] == []
-    job = stocked.submit(job_of())
-    (speed,) = only_model(stocked)["speeds"]
-    assert (speed["size"], speed["compiled"]["calls"], speed["eager"]["calls"]) == ("128x128", 4, 4)
-    assert 0 < speed["compiled"]["seconds"] < job.run["compiled_seconds"]
-    assert speed["speed"] == pytest.approx(speed["eager"]["seconds"] / speed["compiled"]["seconds"], abs=2e-3)
+def test_a_file_whose_only_job_has_missed_is_known_to_the_store(stocked):
+    assert stocked.submit(job_of(model="wan-finetune", edit={"size": (64, 64)}, **FROZEN)).eager
+    (notes,) = stocked.store.glob("*/model.json")
+    assert "wan-finetune.safetensors" in json.loads(notes.read_text())["labels"]
 
 
 def test_the_report_node_puts_the_finished_record_into_the_history(stocked):

@@ -42,10 +42,18 @@ def test_the_node_builds_what_is_missing_on_a_frozen_model_and_jobs_then_hit(sto
     assert [bucket["hits"] for bucket in stocked.buckets(job.run["model_hash"]) if bucket["favourite"]] == [3 + 12]
 
 
-def test_a_bad_list_is_refused_before_the_prompt_is_queued(packed):
+@pytest.mark.parametrize(
+    ("field", "text", "words"),
+    [
+        ("sizes", "64x64, 32Ox256", "'32Ox256' on line 1 is no size"),
+        ("frames", "sizes", "'sizes' on line 1 is no whole"),
+    ],
+)
+def test_a_bad_list_is_refused_once_before_the_prompt_is_queued(packed, field, text, words):
     with pytest.raises(urllib.error.HTTPError) as refusal:
-        packed.queue(warm_up(sizes="64x64, 1024 by 768"))
-    assert "In sizes, '1024 by 768' on line 1 is no size" in refusal.value.read().decode()
+        packed.queue(warm_up(**{"sizes": "64x64", "batches": "1", "frames": "", "favourites": ""} | {field: text}))
+    (error,) = json.load(refusal.value)["node_errors"]["warm"]["errors"]
+    assert (error["extra_info"]["input_name"], error["message"].startswith(f"In {field}, {words}")) == (field, True)
 
 
 def test_frames_for_a_picture_model_are_not_covered(packed):
@@ -92,5 +100,5 @@ def test_ctrl_c_cancels_the_warm_up_in_the_server(stocked, tmp_path):
     assert ("Cancelled" in running.communicate()[1], running.returncode) == (True, 130)
     stocked.wait_for(lambda: not stocked.request("/shape_cache/nodes")["busy"])
     (run,) = stocked.request("/shape_cache/runs?last=1")["runs"]
-    assert (run["state"], run["built"] < 7) == ("failed", True)
+    assert (run["state"], run["summary"], run["built"] < 7) == ("failed", "cancelled", True)
     stocked.submit(workflow("wan", NODE, **ONE_SIZE))  # a job ends the build that was going on

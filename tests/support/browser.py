@@ -44,13 +44,15 @@ class FrontEnd:
     def __init__(self, browser, server, *, vue=False, theme="dark"):
         self.server, self.vue, self.errors = server, vue, []
         server.request("/settings", {**_SETTINGS, "Comfy.VueNodes.Enabled": vue, "Comfy.ColorPalette": theme})
-        self.page = browser.new_context(viewport={"width": 1500, "height": 900}).new_page()
+        self.page = browser.new_context(
+            viewport={"width": 1500, "height": 900}, permissions=["clipboard-read"]
+        ).new_page()
         self.page.set_default_timeout(_PATIENCE_MS)
         self.page.on("console", lambda message: message.type in ("error", "warning") and self._heard(message))
         self.page.on("pageerror", lambda error: self.errors.append(f"{error.message} {error.stack}"))
-        self.page.goto(server.url)
-        self._wait_until_loaded()
-        self.status = self.page.locator(".sc-status:not(.sc-report):visible")
+        self.open()
+        self.status = self.page.locator(".sc-compile:visible")
+        self.notes, self.report = self.status.locator(".sc-note"), self.page.locator(".sc-report")
         self.panel = self.page.locator(".sc-panel")
 
     def _heard(self, message):
@@ -59,6 +61,10 @@ class FrontEnd:
     def errors_of_the_pack(self):
         marks = ("shape_cache", "shape-cache", "shapecache", "shape%20cache")
         return [error for error in self.errors if any(mark in error.lower() for mark in marks)]
+
+    def open(self):
+        self.page.goto(self.server.url)
+        self._wait_until_loaded()
 
     def reload(self):
         self.page.wait_for_timeout(700)  # the front end keeps its draft half a second after the last change
@@ -190,7 +196,9 @@ class FrontEnd:
             self.page.locator(".shape-cache-tab-button").click()
         expect(self.panel).to_be_visible()
 
-    def expect_status(self, state, title, line):
-        expect(self.status.locator(".sc-line")).to_have_text(line)
-        expect(self.status.locator("strong")).to_have_text(title)
-        expect(self.status).to_have_attribute("data-state", state)
+    def expect_status(self, state, title, line, of=None):
+        """`of` is the box of another node than the Compile node."""
+        box = self.status if of is None else of
+        expect(box.locator(".sc-line")).to_have_text(line)
+        expect(box.locator("strong")).to_have_text(title)
+        expect(box).to_have_attribute("data-state", state)

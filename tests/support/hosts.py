@@ -5,16 +5,20 @@ from pathlib import Path
 
 from . import ROOT
 
+WEBUIS = {"Forge Neo": "backend/quant_ops.py", "Forge": "backend/operations.py", "SD.Next": "installer.py"}
 
-def find_webui():
-    """The Forge that `WEBUI_PATH` names, and its own Python. None if that is not set."""
-    if not (named := os.environ.get("WEBUI_PATH")):
-        return None
-    folder = Path(named).absolute()
-    python = folder / "venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-    if not ((folder / "backend").is_dir() and python.is_file()):
-        raise SystemExit(f"WEBUI_PATH is {named}, which is no Forge with a venv.")
-    return folder, python
+
+def find_webuis():
+    """By kind, the installs that `WEBUI_PATH` lists, each with its own Python."""
+    found = {}
+    for named in filter(None, os.environ.get("WEBUI_PATH", "").split(os.pathsep)):
+        folder = Path(named).absolute()
+        python = folder / "venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+        kind = next((kind for kind, file in WEBUIS.items() if (folder / file).is_file()), None)
+        if not (kind and python.is_file()):
+            raise SystemExit(f"{named} is no Forge, Forge Neo or SD.Next with a venv.")
+        found[kind] = folder, python
+    return found
 
 
 def find_comfyui():

@@ -13,9 +13,11 @@ _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 class Loopback:
     patience = 600  # seconds
+    port = 0
 
     def choose_port(self):
-        with socket.create_server(("127.0.0.1", 0)) as free:
+        """The same after a restart, so that an open page finds the server again."""
+        with socket.create_server(("127.0.0.1", self.port)) as free:
             self.port = free.getsockname()[1]
         return self.port
 

@@ -4,113 +4,44 @@ import json
 import re
 import shutil
 import urllib.parse
-import warnings
 
 import pytest
 from playwright.sync_api import expect
 from support import ROOT
-from support.browser import FrontEnd, chromium, find_chromium
-from support.versions import UNBACKED
+from support.page_graph import BATCHES, LOADER, NODE, PROMPT, SAMPLER, expect_building, expect_panel, open_graph, resize
 from support.workflows import COMPILE, COMPILE_CONTROLNET, COMPILE_VAE, ONE_SIZE, compile_node, workflow
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.browser, pytest.mark.xdist_group("packed")]
 both_renderers = pytest.mark.parametrize("look", [{}, {"vue": True, "theme": "light"}], ids=["classic", "vue"])
-LOADER, PROMPT, LATENT, SAMPLER, REPORT, NODE = "123456"
-PLACES = {LOADER: [430, 130], PROMPT: [430, 440], LATENT: [430, 690], SAMPLER: [1170, 340], REPORT: [1170, 700]}
-BATCHES = "any batch" if UNBACKED else "batch 1"
 COLD = "cold", "Not built yet", "The next job builds, unless a model of the same kind already has."
 ON_DISK = "warm", "Ready", f"Built for 128x128, {BATCHES}, prompts of 8 tokens"
 RESTORED = "warm", "Ready", "Last job · compiled, restored from disk"
 MARKUP = "wan<img src=x onerror=alert(1)><b>bold"
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if find_chromium() is None:
-        message = "NO CHROMIUM FOUND: the front end was NOT tested. Install it, or set CHROMIUM_PATH."
-        warnings.warn(message, stacklevel=1)
-        pytest.skip(message)
-    with chromium() as running:
-        yield running
-
-
-@pytest.fixture
-def visit(browser, packed, tmp_path):
-    opened = []
-    yield lambda **look: opened.append(FrontEnd(browser, packed, **look)) or opened[-1]
-    for front in opened:
-        front.page.screenshot(path=tmp_path / "end.png")
-        front.page.context.close()
-        assert front.errors_of_the_pack() == []
-
-
-def open_graph(front, *, compiled, name="lighthouse"):
-    """Wan at `ONE_SIZE`. The front end takes only numbers for ids."""
-    text, size = [PROMPT, 0], {"width": 128, "height": 128, "length": 1, "batch_size": 1}
-    sampler = {"model": [NODE if compiled else LOADER, 0], "positive": text, "negative": text, "steps": 4, "cfg": 1.0}
-    nodes = {
-        LOADER: ("UNETLoader", {"unet_name": "wan.safetensors"}),
-        PROMPT: ("RandomPrompt", {"tokens": 8, "width": 4096}),
-        LATENT: ("EmptyHunyuanLatentVideo", size),
-        SAMPLER: ("KSampler", {**sampler, "latent_image": [LATENT, 0], "seed": id(front) % 2**32}),
-        REPORT: ("ShapeCacheReport", {"source": [SAMPLER, 0]}),
-        **({NODE: (COMPILE, {"model": [LOADER, 0], "dynamic": False})} if compiled else {}),
-    }
-    prompt = {id: {"class_type": kind, "inputs": inputs} for id, (kind, inputs) in nodes.items()}
-    front.load(prompt, PLACES | ({NODE: [790, 130]} if compiled else {}), name)
-
-
-def resize(front, width, height):
-    front.type_number(LATENT, "width", width)
-    front.type_number(LATENT, "height", height)
-
-
-def expect_panel(front, state, sizes, summary):
-    expect(front.panel.locator(".sc-model .sc-chip")).to_have_text(state)
-    expect(front.panel.locator(".sc-bucket")).to_contain_text([f"{size}, {BATCHES}" for size in sizes])
-    expect(front.panel.locator(".sc-bucket")).to_have_count(len(sizes))
-    expect(front.panel.locator(".sc-summary").first).to_have_text(summary)
-
-
-def test_from_a_build_in_the_background_and_one_that_is_waited_for_to_a_frozen_miss(emptied, visit, tmp_path):
-    built, sizes = re.compile(r"compiled, after \d+ s of building$"), ["128x144", "192x144"]
-
-    def expect_building(text, picture):
-        building = front.page.locator("[data-state=building]", has=front.page.get_by_role("progressbar"))
-        building.filter(has_text=re.compile(f"{text}, [1-9].* s.*WanAttentionBlock")).nth(1).wait_for()  # node, panel
-        front.page.screenshot(path=tmp_path / picture)
-
-    front = visit(vue=True, theme="light")
-    open_graph(front, compiled=True)
-    front.open_panel()
-    resize(front, 128, 144)  # no other test's size, so that the compiler has work to do
-    front.run()
-    expect_building("in the background", "background.png")
-    emptied.wait_for_builds()
-    front.expect_status("warm", "Ready", f"Built for {sizes[0]}, {BATCHES}, prompts of 8 tokens")
-    expect_panel(front, "Ready", sizes[:1], "not compiled: it is being built in the background")
-    front.page.goto("about:blank")
-
+def test_from_a_build_that_is_waited_for_to_a_frozen_miss(stocked, visit, tmp_path):
+    built, sizes = re.compile(r"compiled, after \d+ s of building$"), ["128x128", "192x144"]
     front = visit()
     open_graph(front, compiled=True)
     front.open_panel()
-    resize(front, 192, 144)
+    resize(front, 192, 144)  # no other test's size, so that the compiler has work to do
     background = "node(id).widgets.find((item) => item.name === 'background').value = on"
     front.js(background, id=NODE, on=False)
     prompt_id = front.start()
-    expect_building("Building", "building.png")
-    emptied.history(prompt_id)
+    expect_building(front, "Building")
+    front.page.screenshot(path=tmp_path / "building.png")
+    stocked.history(prompt_id)
     front.js(background, id=NODE, on=True)
     expect_panel(front, "Ready", sizes, built)
     front.expect_status("warm", "Ready", built)
     expect(front.panel.locator(".sc-miss").first).to_contain_text(f"{sizes[1]} had no build.")
 
-    builds = emptied.request("/probe/counts")["builds"]
+    builds = stocked.request("/probe/counts")["builds"]
     front.click_switch(NODE, "freeze_after_warmup")
     front.expect_status("frozen", "Frozen", built)
-    for width, restored in ((128, 1), (192, 0)):
-        resize(front, width, 144)
-        (run,) = emptied.request(f"/shape_cache/runs/{front.run()}")["runs"]
+    for size, restored in (((128, 128), 1), ((192, 144), 0)):
+        resize(front, *size)
+        (run,) = stocked.request(f"/shape_cache/runs/{front.run()}")["runs"]
         assert (run["frozen"], run["compiled_calls"], run["restored"]) == (True, 12, restored)
     front.expect_status("frozen", "Frozen", "Last job · compiled, with no build")
     expect_panel(front, "Frozen", sizes, "compiled, with no build")
@@ -118,8 +49,9 @@ def test_from_a_build_in_the_background_and_one_that_is_waited_for_to_a_frozen_m
     resize(front, 1216, 832)
     front.run()
     front.expect_status("eager", "Not compiled", "Last job · not compiled: frozen, and 1216x832 has no build")
+    expect(front.notes).to_have_text(["To build it, run it once with freeze off."])
     expect_panel(front, "Frozen", sizes, "not compiled: frozen, and 1216x832 has no build")
-    assert emptied.request("/probe/counts")["builds"] == builds
+    assert stocked.request("/probe/counts")["builds"] == builds
     bars = front.panel.locator(".sc-bars > button")
     for index, kind in ((-4, "wait"), (-2, "compiled"), (-1, "eager")):
         expect(bars.nth(bars.count() + index).locator(f"[data-time={kind}]")).to_be_visible()
@@ -276,7 +208,6 @@ def test_the_panel_shows_names_as_text_and_removes_after_a_confirmation(stocked,
     expect(card).to_contain_text(re.compile(rf"1 build · \d+ kB.*Hash {bucket.parent.name}"))
     expect(card).to_contain_text(f"The stored build {MARKUP} build.safetensors is damaged")
     expect(card.locator(".sc-bucket")).to_contain_text(re.compile(r"served 24 block calls · built in \d"))
-    expect(card.locator(".sc-speed")).to_contain_text(re.compile(r"\d\.\d\dx at 128x128.*uncompiled \(median of 4\)"))
     front.panel.locator(".sc-bars > button").last.click()
     expect(front.panel.locator(".sc-run").first.get_by_text(f"{MARKUP} build")).to_be_visible()
     front.page.screenshot(path=tmp_path / "markup.png")

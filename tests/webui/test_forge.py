@@ -4,32 +4,22 @@ import json
 import os
 import subprocess
 import urllib.error
-import warnings
 
 import pytest
 from playwright.sync_api import expect
-from support import ROOT, relative_error
+from support import relative_error
 from support.browser import chromium, find_chromium
 from support.buckets import ids_in
-from support.forge_server import ON, Forge, write_checkpoints
-from support.hosts import find_webui
+from support.webui.servers import FROZEN, HERE, HIRES, ON, Forge, served
 
 pytestmark = pytest.mark.webui
 REGIONS = 3  # the transformer block, and two widths of residual block
-HIRES = {"enable_hr": True, "hr_scale": 1.5, "hr_upscaler": "Latent", "denoising_strength": 0.7}
-HIRES |= {"hr_additional_modules": ["Use same choices"]}
 TUNED = "tuned <b>&.safetensors"
-FROZEN = [True, True, True, False, True]
 
 
 @pytest.fixture(scope="module")
 def install(tmp_path_factory):
-    if (found := find_webui()) is None:
-        message = "NO FORGE FOUND: the WebUI extension was NOT tested. Set WEBUI_PATH to an install."
-        warnings.warn(message, stacklevel=1)
-        pytest.skip(message)
-    models = write_checkpoints(*found, tmp_path_factory.mktemp("models"))
-    return Forge(*found, tmp_path_factory.mktemp("forge"), models)
+    return Forge.installed(tmp_path_factory.mktemp("forge"))
 
 
 @pytest.fixture(scope="class")
@@ -38,18 +28,9 @@ def forge(install):
         yield install
 
 
-def served(job):
-    assert (job.compiled, job.builds, job.reasons) == (True, 0, "")
-    return True
-
-
-def untouched(forge):
-    return forge.request("/probe/state") == {"unets": 1, "patched": []}
-
-
 def test_forges_flux_has_two_buckets_for_plain_fp8_and_gguf_layers(install, store):
-    command = [install.python, ROOT / "tests" / "support" / "forge_flux.py", store]
-    runs = json.loads(subprocess.check_output(command, cwd=install.forge).splitlines()[-1])
+    command = [install.python, HERE / "forge_flux.py", store]
+    runs = json.loads(subprocess.check_output(command, cwd=install.home).splitlines()[-1])
     assert [(run["built"], run["compiled_calls"], run["reasons"]) for run in runs] == [
         (2, 4, []),
         (0, 4, []),
@@ -67,12 +48,12 @@ class TestFirstStart:
     def test_the_first_generation_runs_at_once_and_a_worker_builds_for_all_later_ones(self, forge):
         first = forge.checked()
         assert (first.eager, first.builds, "being built in the background" in first.reasons) == (True, 0, True)
-        forge.wait_for(lambda: any(json.loads(path.read_text())["runs"] for path in forge.store.glob("*/runs-*")))
+        forge.wait_for_builds(first)
         assert len(ids_in(forge.store)) == REGIONS
         for request in ({}, {"width": 96, "batch_size": 3}, {"cfg_scale": 1}, {"prompt": "a lighthouse, " * 40}):
             job = forge.checked(**request)
             assert (served(job), job.traces) == (True, 0), job.runs
-        assert untouched(forge)
+        assert forge.is_untouched()
 
     def test_hires_fix_and_several_batches_are_one_run_and_img2img_shares_the_buckets(self, forge):
         job = forge.checked(n_iter=2, **HIRES)
@@ -97,7 +78,7 @@ class TestFirstStart:
             True,
         )
         both = forge.generate(ON, **HIRES, hr_checkpoint_name=TUNED)
-        assert (served(both), both.run["sizes"], untouched(forge)) == (True, ["64x64", "96x96"], True)
+        assert (served(both), both.run["sizes"], forge.is_untouched()) == (True, ["64x64", "96x96"], True)
         assert relative_error(both.latents, forge.generate(**HIRES, hr_checkpoint_name=TUNED).latents) < 1e-4
 
     @pytest.mark.parametrize(
@@ -143,10 +124,12 @@ class TestFirstStart:
         assert forge.generate(infotext=forge.generate().parameters, **pasting).runs == []
 
     def test_a_failed_or_interrupted_generation_leaves_no_trace(self, forge):
-        with pytest.raises(urllib.error.HTTPError):
-            forge.generate(ON, patch="failing")
-        assert (forge.generate().runs, untouched(forge)) == ([], True)
-        assert (forge.generate(ON, patch="interrupting").run["state"], untouched(forge)) == ("failed", True)
+        for patch in ("failing", "failing between steps"):
+            with pytest.raises(urllib.error.HTTPError):
+                forge.generate(ON, patch=patch)
+            assert (forge.is_untouched(), forge.generate().runs) == (True, [])
+        run = forge.generate(ON, patch="interrupting").run
+        assert (run["state"], run["summary"], forge.is_untouched()) == ("failed", "cancelled", True)
 
     def test_wrong_arguments_are_named_and_no_request_can_move_or_shrink_the_store(self, forge, tmp_path):
         for arguments, words in ((["yes"], "must be true or false, not 'yes'"), ([True, 2], "dynamic must be True or")):

@@ -37,6 +37,14 @@ class Layers:
     def disguise(self, stand_in: nn.Module, device: torch.device) -> None:
         """Lets the host's own functions, which would read a layer's weights, be traced on its stand-in."""
 
+    def usual_functions(self) -> dict[str, Any]:
+        """By name, what counts as the blocks' code for the globals that a graph calls live, whatever they are."""
+        return {}
+
+    def features_on(self, part: nn.Module) -> list[str]:
+        """By the names that users know, the host's own features that have hooked this part."""
+        return []
+
     def is_patched(self, layer: nn.Module) -> bool:
         """Whether a hook, or a method on the instance, runs when a managed layer is called."""
         return unpatched_parameters(layer) is None

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...buckets.workload import Workload
 from ...compiler import Inline, Site
 from ..arguments import Arguments
 from ..stock import Place
@@ -30,10 +29,6 @@ Attend = Callable[[Visit, list[Tensor]], Tensor]
 class Options:
     #: The block argument that carries the host's own state. It is no part of a call's shapes.
     argument: str | None = None
-
-    def workload(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Workload | None:
-        """The size of a call of the whole model, where its arguments tell."""
-        return None
 
     def keywords(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """A block's keyword arguments, with one spelling for those that mean the same."""

@@ -70,33 +70,41 @@ class Binding:
         with torch.no_grad():
             return _result(self.data["result"], self.overwrites.apply(inputs, program(inputs)), frame)
 
-    def objection(self, frame: Frame) -> str | None:
-        """The attribute of the block that turns this frame away, if it is one."""
+    def objections(self, frame: Frame) -> list[str]:
+        """The dotted names of all that turns this frame away. Those in the block start with that word."""
         names = list(ROOTS)
         for slot, kind, argument in self.data["steps"]:
             names.append(f"{names[slot]}.{argument}" if kind in ("attribute", "item") else "")
-        return next((readable(names[slot]) for slot in self._failing(frame) if names[slot].startswith("block.")), None)
+        values = self._values(frame)
+        apart = [slot for pair in self.data["same"] if values.get(pair[0]) is not values.get(pair[1]) for slot in pair]
+        found = [f"{names[slot]}.{name}" if name else names[slot] for slot, name in self._failing(values)]
+        return [*map(readable, (*found, *(names[slot] for slot in apart)))]
 
     def has_other_code(self, frame: Frame) -> bool:
         """Whether a class or a Python module turns this frame away, as after an update."""
         is_code = [False] * len(ROOTS)
         for slot, kind, argument in self.data["steps"]:
             is_code.append(is_code[slot] or kind in ("module", "type") or argument == "__globals__")
-        failing = list(self._failing(frame))
+        failing = [slot for slot, _ in self._failing(self._values(frame))]
         # What is read from an object of another class differs too.
         classes = {slot for slot, kind, _, _ in self.data["checks"] if kind == "type" and not is_code[slot]}
         return any(is_code[slot] for slot in failing) and classes.isdisjoint(failing)
 
-    def _failing(self, frame: Frame) -> Iterator[int]:
+    def _values(self, frame: Frame) -> dict[int, Any]:
+        """By slot, those that can be read."""
         values = dict(enumerate((frame.block, frame.args, frame.kwargs)))
         for number, (slot, kind, argument) in enumerate(self.data["steps"], len(ROOTS)):
             with contextlib.suppress(Exception):
                 values[number] = STEPS[kind](values[slot], argument)
+        return values
+
+    def _failing(self, values: dict[int, Any]) -> Iterator[tuple[int, Any]]:
+        """Each slot, with the name that it has gained or lost if that is what fails."""
         for slot, kind, argument, expected in self.data["checks"]:
             with contextlib.suppress(Exception):
                 if TESTS[kind](values[slot], argument) == expected:
                     continue
-            yield slot
+            yield slot, argument
 
     def _reads_its_modules(self, values: list[Any]) -> bool:
         """A model that was loaded before its pack was imported anew still has the old module's globals."""

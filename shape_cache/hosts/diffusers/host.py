@@ -10,13 +10,14 @@ from torch import nn
 from ...blocks import stock
 from ...blocks.arguments import Arguments
 from ...blocks.host import Host, Layers, Options
+from ...blocks.host.options import Attend
 from ...blocks.patches import on_modules, refuse
 from ...blocks.quick import Quick, quick_linear
 from ...compiler import Operation, Site
 from ...compiler.modules import CALL_METHODS, has_hooks
 from ...errors import Miss
 from ...kernels.packed import Unpacker
-from . import direct, gguf_layers
+from . import attention, direct, features, gguf_layers
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _MOVING_HOOKS = ("accelerate.hooks", "diffusers.hooks.group_offloading", "diffusers.hooks.layerwise_casting")
@@ -27,6 +28,7 @@ class DiffusersLayers(Layers):
 
     manages_weights = True
     hook_attributes = ("_diffusers_hook", "_hf_hook", "_old_forward")
+    features_on = staticmethod(features.features_on)
 
     def manages(self, layer: nn.Module) -> bool:
         cls: type = type(self.described(layer))
@@ -67,6 +69,9 @@ class DiffusersOptions(Options):
     def for_a_probe(self, name: str, value: Any) -> Any:
         return None if name.endswith("attention_kwargs") else value  # the model would scale its LoRAs by it
 
+    def attention(self, site: Site, block: nn.Module, options: Any) -> Attend:
+        return attention.caller(site.target)
+
     def code_of_calls(self) -> list[stock.Place]:
         return [(nn.functional, "linear")]
 
@@ -79,7 +84,7 @@ class DiffusersOptions(Options):
 
 
 _LAYERS = DiffusersLayers()
-DIFFUSERS = Host(_LAYERS, DiffusersOptions())
+DIFFUSERS = Host(_LAYERS, DiffusersOptions(), attention.DiffusersProcess())
 
 
 def host_for(module: nn.Module) -> Host:

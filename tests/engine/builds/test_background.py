@@ -106,7 +106,7 @@ def test_each_bucket_serves_as_it_arrives_and_its_run_counts_with_the_last(store
     assert until(lambda: toy(tokens=6).compiled)
     early = toy(tokens=7)
     assert (early.eager, early.run["frozen"]) == (True, True)
-    assert "frozen, and it is still being built" in early.reasons
+    assert "frozen, and its build had not finished" in early.reasons
     assert not Compiled(store, freeze_after_warmup=True, **STATIC)(tokens=6).run["frozen"]
     gate.is_open = True
     assert toy.handle.wait(300)

@@ -22,6 +22,7 @@ from support.buckets import (
     stocked,
 )
 
+from shape_cache.cli import main
 from shape_cache.store import Store
 from shape_cache.store.notes import Notes
 
@@ -132,3 +133,10 @@ def test_long_work_shows_progress(store, headers, monkeypatch):
     load = Store.load
     monkeypatch.setattr(Store, "load", lambda *arguments: time.sleep(1.4) or load(*arguments))
     assert re.search(r"Verifying: .*[1-4]/4", command(store, "verify")[1])
+
+
+def test_list_in_the_usual_folder_says_where_comfyui_keeps_its_builds(tmp_path, monkeypatch, capsys):
+    monkeypatch.delenv("SHAPE_CACHE_DIR")
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda *_, **__: tmp_path)
+    assert main(["list"]) == 0
+    assert re.search(r"ComfyUI keeps its builds elsewhere.*--store .*user.__shape_cache", capsys.readouterr().out)

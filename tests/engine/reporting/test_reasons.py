@@ -125,3 +125,27 @@ def test_the_share_counts_the_layers_that_are_in_no_region(store):
     job = Compiled(store, Toy(WithExperts))()
     assert (job.compiled, job.run["compiled_share"]) == (True, pytest.approx(0.5, abs=0.01))
     assert job.run["summary"].endswith("%): only parts of its blocks can be compiled")
+
+
+class TwoKinds(Toy):
+    def __init__(self):
+        super().__init__()
+        self.more = torch.nn.ModuleList([Branching(), Branching()])
+
+    def forward(self, x, context):
+        return self.more[1](self.more[0](super().forward(x, context), context), context)
+
+
+def test_a_removed_build_is_not_blamed_on_a_setting_of_another(store):
+    assert [Compiled(store, TwoKinds(), dynamic=dynamic)().builds for dynamic in (True, False)] == [2, 2]
+    toy = Compiled(store, TwoKinds(), dynamic=False, freeze_after_warmup=True)
+    assert toy().compiled
+    catalogue = toy.handle._engine.catalogue([torch.device("cpu")])
+    (model,) = toy.handle.report()["models"]
+    (bucket,) = (bucket for bucket in model["buckets"] if bucket["region"] == "Branching")
+    catalogue.remove_bucket(model["model_hash"], bucket["id"])
+    for run in (toy().run, Compiled(store, TwoKinds(), dynamic=False, freeze_after_warmup=True)().run):
+        assert run["summary"] == "partly compiled (50%): frozen, and Branching has no build"
+        assert run["reasons"] == ["Branching ran uncompiled: the model is frozen, and its build was removed."]
+        assert run["advice"] == "To build it, run it once with freeze off."
+    assert Compiled(store, TwoKinds(), dynamic=False)().reasons == "Branching was built again: its build was removed."

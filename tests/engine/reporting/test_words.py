@@ -1,17 +1,23 @@
 """Buckets, sizes and runs in a user's terms. Nothing here builds."""
 
 import dataclasses
+from pathlib import Path
 
 import pytest
+import torch
+from support import ROOT
 
 from shape_cache.buckets.coverage import Coverage, Shapes
 from shape_cache.buckets.extent import extent
 from shape_cache.buckets.header import Header
 from shape_cache.buckets.workload import Workload
+from shape_cache.doctor.bug_report import bug_report
+from shape_cache.reporting.advice import ADVICE
 from shape_cache.reporting.misses import MissRecord
 from shape_cache.reporting.record import RunRecord
 from shape_cache.settings import Settings
-from shape_cache.timing.speeds import Speeds
+from shape_cache.timing.forecast import Forecast
+from shape_cache.timing.gains import Gain, Saving
 
 SQUARE = Workload(512, 512, prompt_tokens=77)
 TOKENS = {"img": [1, 1024, 64], "txt": [1, 77, 64], "pe": [1, 1024]}
@@ -116,7 +122,8 @@ def miss(outcome):
         ({"eager_calls": 4, "misses": miss("built") + miss("eager")}, "not compiled: a cause"),
         ({"compiled_calls": 999, "eager_calls": 1, "misses": miss("eager")}, "partly compiled (99%): a cause"),
         ({"state": "failed", "misses": miss("stopped")}, "stopped: a cause"),
-        ({"state": "failed", "compiled_calls": 1}, "cancelled or failed"),
+        ({"state": "failed", "compiled_calls": 1}, "failed"),
+        ({"state": "failed", "cancelled": True, "compiled_calls": 1}, "cancelled"),
         ({}, "nothing was compiled"),
     ],
 )
@@ -124,17 +131,62 @@ def test_the_summary_of_a_run(fields, words):
     assert RunRecord("", "", Settings(), **{"state": "finished", **fields}).summary() == words
 
 
-def test_a_speed_needs_three_calls_each_way_under_one_setup():
-    speeds = Speeds()
-    for seconds in (9.0, 1.0, 1.0):
-        speeds.add(SQUARE, "plain", "compiled", seconds)
-        speeds.add(SQUARE, "with a LoRA", "eager", 5.0)
-        speeds.add(Workload(64, 64), "plain", "eager", 5.0)
-    for seconds in (30.0, 1.5):
-        speeds.add(SQUARE, "plain", "eager", seconds)
-    assert speeds.to_json() == []
-    speeds.add(SQUARE, "plain", "eager", 1.5)
-    for width in range(100):  # these must not push a comparison out
-        speeds.add(Workload(width, 1), "plain", "compiled", 1.0)
-    (found,) = speeds.to_json()
-    assert (found["size"], found["speed"], found["eager"]) == ("512x512", 1.5, {"seconds": 1.5, "calls": 3})
+@pytest.mark.parametrize(
+    ("saved", "words"),
+    [
+        ((0.31, 0.27, 0.36), "about 1.3x as fast as uncompiled"),
+        ((0.04, 0.03, 0.05), "about 1.04x as fast as uncompiled"),
+        ((0.01, -0.03, 0.04), "about as fast as uncompiled"),
+        ((0.3, 0.1, 0.62), "1.1x to 1.6x as fast as uncompiled"),
+        ((-0.38, -0.6, 0.2), "not clearly faster than uncompiled (0.4x to 1.2x)"),
+        ((-0.08, -0.12, -0.01), "about 1.1x slower than uncompiled"),
+        ((-0.38, -0.4, -0.36), "about 1.6x slower than uncompiled"),
+        ((-0.38, -0.5, -0.2), "1.2x to 2.0x slower than uncompiled"),
+    ],
+)
+def test_a_gain_is_no_finer_than_its_bounds(saved, words):
+    assert str(Gain(1.0, Saving(*saved))) == words
+
+
+@pytest.mark.parametrize(
+    ("saved", "waited", "words"),
+    [
+        ((131, 120, 140), 2, "about 2 min"),
+        ((0.4, 0.2, 0.5), 0.1, "under a second"),
+        ((50, 22, 110), 0, "20 s to 2 min"),
+        ((9000, 3000, 20000), 0, "45 min to 6 h"),
+        ((3, 2, 4), 41, "none yet, after 41 s of waiting for builds"),
+        ((1, -2, 4), 0.2, "too little to tell"),
+    ],
+)
+def test_so_is_the_time_saved_and_waits_are_taken_off(saved, waited, words):
+    assert Saving(*saved).words(waited) == words
+
+
+@pytest.mark.parametrize(
+    ("earlier", "seconds", "more", "words"),
+    [
+        ([], 0, 0, "5 s to 2 min left"),
+        ([20.0, 30.0], 12, 0, "under 45 s left"),
+        ([20.0, 30.0], 2, 3, "30 s to 5 min left"),
+        ([20.0], 41, 0, "taking longer than expected"),
+    ],
+)
+def test_the_time_that_a_build_has_left(earlier, seconds, more, words):
+    assert Forecast.after(earlier).to_json(seconds, certain=more, possible=more)["time_left"] == words
+
+
+def test_each_advice_answers_words_that_the_product_says():
+    files = (path for part in ("shape_cache", "nodes") for path in (ROOT / part).rglob("*.py") if path.stem != "advice")
+    source = "".join(path.read_text("utf-8") for path in files)
+    assert [words for words in ADVICE if words not in source] == []
+
+
+@pytest.mark.parametrize("home", [r"C:\Users\Ann Lee", "/home/ann", "/srv/ann"])
+def test_a_bug_report_has_no_home_folder(home, monkeypatch):
+    monkeypatch.setattr(Path, "home", lambda: Path(home))
+    reasons = [f"{home}/store is full", f"OSError: {home + '/x'!r}", f"{home.upper()}\\y", "D:/Users/Ann Lee/z ```"]
+    run = RunRecord("", "Flux", Settings(dynamic=False), label=f"{home}/flux", reasons=reasons, eager_calls=3)
+    report = bug_report("Shape Cache in a host", torch.device("cpu"), [run.to_json()], [])
+    assert ("ann" in report.lower(), report.count("```"), "- ~/store is full" in report) == (False, 2, True)
+    assert all(words in report for words in (f"torch {torch.__version__}", "dynamic False", "eager_calls 3"))

@@ -1,5 +1,6 @@
 """A bucket is timed against eager inside real jobs. The clock here is the tests' own, so nothing depends on speed."""
 
+import itertools
 import logging
 import time
 import types
@@ -12,6 +13,7 @@ from torch import nn
 
 from shape_cache.blocks.host import Host
 from shape_cache.hosts.handle import Handle
+from shape_cache.reporting import meter
 from shape_cache.reporting.meter import CallKind
 from shape_cache.runtime import dispatch, lanes
 from shape_cache.runtime.routing import Part
@@ -61,6 +63,23 @@ def test_a_few_calls_of_one_job_are_timed_and_later_jobs_and_processes_say_what_
     assert job(toy, tokens=60)["timed_calls"] == PAIRS  # a size of another order
 
 
+def gains_of(toy):
+    (model,) = toy.handle._engine.catalogue([torch.device("cpu")]).models()
+    return model["speed_words"], model["saved_words"]
+
+
+def test_a_few_short_jobs_tell_the_gain_and_it_outlasts_a_restart(warm_store, costs, monkeypatch):
+    monkeypatch.setattr(meter, "time", stopwatch.time)  # so that no restore counts as a wait
+    costs.compiled, costs.eager = itertools.cycle([10.0, 14.0, 11.0]).__next__, 20.0
+    toy = Compiled(warm_store, verify=False)
+    assert gains_of(toy) == ("Its speed is measured during the first compiled jobs.", None)
+    runs = [job(toy, steps=2) for _ in range(4)]
+    assert [run["gain"] is not None for run in runs] == [False, True, True, True]
+    assert (runs[-1]["gain"], runs[-1]["speed_range"]) == ("1.5x to 1.8x as fast as uncompiled", [1.49, 1.82])
+    words = "Last measured: 1.5x to 1.8x as fast as uncompiled.", "Time saved so far: 45 s to 2 min."
+    assert [gains_of(toy), gains_of(Compiled(warm_store))] == [words] * 2
+
+
 def test_a_region_that_is_slower_compiled_runs_eagerly_for_a_week_unless_the_job_may_not(
     warm_store, costs, monkeypatch
 ):
@@ -70,7 +89,8 @@ def test_a_region_that_is_slower_compiled_runs_eagerly_for_a_week_unless_the_job
     again = job(Compiled(warm_store))
     assert calls(again) == (1, 0, 23)
     assert again["reasons"][-1] == (
-        "Block ran uncompiled: it is faster that way on this machine (compiled, it took 1.25x as long)."
+        "Block ran uncompiled: it is faster that way on this machine "
+        "(compiled, it was about 1.2x slower than uncompiled)."
     )
     assert calls(job(Compiled(warm_store, on_miss="error"))) == (24, 0, 0)
     later = time.time() + 8 * 24 * 3600
@@ -142,7 +162,7 @@ def test_nothing_is_timed_with_measure_off(warm_store, costs, monkeypatch):
     assert (calls(run), run["speed"]) == ((24, 0, 0), None)
 
 
-@pytest.mark.parametrize("timings", ["[]", '{"a": [1.0]}', '{"a": [0.0, 1.0, 0, true, NaN]}'])
+@pytest.mark.parametrize("timings", ["[]", '{"a": [1.0]}', '{"a": [0.0, 1.0, 0, true, NaN, 0.0, 0.0, 5]}'])
 def test_damaged_timings_are_made_anew(warm_store, costs, timings):
     next(warm_store.glob("*/model.json")).write_text(f'{{"timings": {timings}}}')
     assert job(Compiled(warm_store))["timed_calls"] == PAIRS
@@ -219,4 +239,7 @@ def test_on_a_gpu_timing_waits_for_nothing_and_the_run_has_its_peak_vram(warm_st
             with run.meter.model_call(CallKind(gpu, None)):
                 toy.model(*toy_inputs())
         assert (run.record.timed_calls, device.waits) == (PAIRS, 0)
-    assert (run.record.peak_vram_bytes, run.record.speed) == (5, round(3 * 24 / (3 * PAIRS + 24 - PAIRS), 2))
+    assert (run.record.peak_vram_bytes, run.record.to_json()["speed"]) == (
+        5,
+        round(3 * 24 / (3 * PAIRS + 24 - PAIRS), 2),
+    )

@@ -4,6 +4,7 @@ import diffusers
 import torch
 from diffusers.models.attention_processor import AttnProcessor2_0, IPAdapterAttnProcessor2_0
 from diffusers.models.embeddings import ImageProjection, MultiIPAdapterImageProjection
+from support import relative_error
 from support.pipelines import WIDTH, Paired, stable_diffusion
 
 SMALL = {"height": 64, "width": 64}
@@ -52,3 +53,20 @@ def test_pag_compiles_after_a_plain_call_and_after_an_untraceable_processor(stor
     pair.change(lambda pipeline: pipeline.unet.set_attn_processor(AttnProcessor2_0()))
     guided, again = pair(**SMALL, pag_scale=3.0), pair(**SMALL, pag_scale=3.0)
     assert [(job.compiled, job.builds) for job in (guided, again)] == [(True, 1), (True, 0)], guided.reasons
+
+
+def test_a_replacement_of_torchs_attention_is_called_live_by_a_workers_build(store, monkeypatch):
+    def replace(gain):
+        attend = torch.compiler.disable(lambda *args, **kwargs: original(*args, **kwargs) * gain)
+        monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+
+    original, results = torch.nn.functional.scaled_dot_product_attention, []
+    replace(2)
+    pair = Paired(store, stable_diffusion, background=True)
+    assert (pair(height=64, width=64).eager, pair.handle.wait()) == (True, True)
+    for gain in (2, 30):
+        replace(gain)
+        job = pair(height=64, width=96)
+        assert (job.compiled, job.builds, job.traces, job.reasons) == (True, 0, 0, "")
+        results.append(pair.result)
+    assert relative_error(*results) > 1e-3

@@ -12,6 +12,7 @@ import accelerate
 import diffusers
 import pytest
 import torch
+from diffusers.models.attention_dispatch import attention_backend
 from support import relative_error
 from support.pipelines import Paired, flux, lora_for, made
 from support.probe_pack.counting import counts
@@ -20,7 +21,6 @@ from support.versions import BACKED
 
 import shape_cache
 from shape_cache.errors import ShapeCacheError
-from shape_cache_webui.extension import Extension
 
 SMALL = {"height": 64, "width": 64, "max_sequence_length": 12}
 CPU = torch.device("cpu")
@@ -150,7 +150,7 @@ HOOKS = {
     "hook_first", [True, pytest.param(False, marks=pytest.mark.graph_backend)], ids=["hook first", "compile first"]
 )
 @pytest.mark.parametrize(("hook", "compiled_calls"), HOOKS.values(), ids=HOOKS)
-def test_offloading_and_caches_give_eagers_result_in_either_order(paired, hook, compiled_calls, hook_first):
+def test_offloading_and_caches_give_eagers_result_in_either_order(paired, hook, compiled_calls, hook_first, request):
     settings = {} if compiled_calls else {"freeze_after_warmup": False}  # those inside a block need its pieces
     pair = paired(before=hook, **settings) if hook_first else paired(**settings)
     if not hook_first:
@@ -161,9 +161,25 @@ def test_offloading_and_caches_give_eagers_result_in_either_order(paired, hook, 
             assert (job.builds, job.run["compiled_calls"], served(job)) == (0, compiled_calls, True), job.reasons
         else:
             assert (job.compiled, job.run["in_pieces"], is_first or not job.builds) == (True, True, True), job.reasons
+            feature = request.node.callspec.id.partition("-")[0]
+            assert (feature in job.reasons, "Hook" in job.reasons, "_hook" in job.reasons) == (True, False, False)
     pair.handle.remove()
     assert pair(**SMALL, num_inference_steps=4).runs == []
     assert pair.error == 0
+
+
+def test_a_reason_names_the_attention_backend_however_it_was_changed(paired):
+    pair = paired()
+    with attention_backend("_native_math"):
+        jobs = [pair(**SMALL)]
+    pair.change(lambda pipeline: pipeline.transformer.set_attention_backend("_native_math"))
+    try:
+        jobs.append(pair(**SMALL))
+    finally:
+        pair.change(lambda pipeline: pipeline.transformer.set_attention_backend("native"))  # which is the process's too
+    for job in jobs:
+        assert (job.eager, "fus" in job.reasons) == (True, False)
+        assert "the attention backend differs from what it was built with" in job.reasons
 
 
 def test_weights_on_disk_and_in_fp8_stay_compiled_and_a_cache_can_be_taken_off(paired, tmp_path):
@@ -245,16 +261,3 @@ def test_what_cannot_be_compiled_is_named(store):
     pipeline.transformer.compile_repeated_blocks()
     with pytest.raises(ShapeCacheError, match=r"torch\.compile has been applied to the pipeline's transformer"):
         shape_cache.compile(pipeline, store)
-
-
-def test_a_webui_on_diffusers_gets_the_same_buckets_and_any_other_gets_one_message(built, monkeypatch, caplog):
-    """What the extension's hooks do in SD.Next, where the model is a pipeline, and in AUTOMATIC1111's."""
-    extension, pipeline = Extension(lambda: (built, "")), made(flux)
-    assert extension.sample(pipeline, True, NEVER_BUILD)
-    pipeline("a", **SMALL, num_inference_steps=3)
-    (run,) = extension.end(succeeded=True)
-    assert (run["compiled_calls"], run["eager_calls"], "forward" in vars(pipeline.transformer)) == (12, 0, False)
-    assert "Last run: compiled" in extension.html(CPU)
-    for _ in range(2):
-        assert not extension.sample(torch.nn.Linear(1, 1), True, {})
-    assert caplog.text.count("it needs Forge, Forge Neo or a WebUI on diffusers") == 1

@@ -8,7 +8,7 @@ from unittest import mock
 
 store = Path(sys.argv[1])
 sys.argv[1:] = ["--always-cpu", "--attention-pytorch"]
-sys.path[:1] = [".", "packages_3rdparty", str(Path(__file__).parents[2])]
+sys.path[:1] = [".", "packages_3rdparty", str(Path(__file__).parents[3])]
 
 import torch  # noqa: E402
 from backend import operations  # noqa: E402
@@ -30,6 +30,7 @@ def loaded(stored_as, kind):
     return model
 
 
+VAE = types.SimpleNamespace(downscale_ratio=8)
 generations, results = Generations(store, ""), []
 LOADS = [(torch.float32, None), (torch.float8_e4m3fn, None), (torch.float32, operations.ForgeOperationsGGUF)]
 for batch, load in enumerate(LOADS, 1):
@@ -38,7 +39,8 @@ for batch, load in enumerate(LOADS, 1):
     inputs = torch.randn(batch, 16, 8, 4 * batch), torch.rand(batch), torch.randn(batch, 5, 32), torch.randn(batch, 32)
     with torch.inference_mode(), mock.patch.object(dispatch, "serve", wraps=dispatch.serve) as long_way:
         generations.sample(
-            types.SimpleNamespace(forge_objects=types.SimpleNamespace(unet=patcher)), Settings(background=False)
+            types.SimpleNamespace(forge_objects=types.SimpleNamespace(unet=patcher, vae=VAE)),
+            Settings(background=False),
         )
         result = model(*inputs)
         (run,) = generations.end(succeeded=True)

@@ -24,6 +24,10 @@ def failing(apply_model, arguments):
     raise RuntimeError("the probe fails this generation")
 
 
+def failing_between_steps(unet):
+    unet.set_model_sampler_post_cfg_function(lambda _: 1 / 0)
+
+
 def interrupting(apply_model, arguments):
     shared.state.interrupt()
     return wrapper(apply_model, arguments)
@@ -87,6 +91,8 @@ PATCHES = {
     "closure": adapting_behind_a_closure,
     "wrapper": lambda unet: unet.set_model_unet_function_wrapper(wrapper),
     "failing": lambda unet: unet.set_model_unet_function_wrapper(failing),
+    "failing between steps": failing_between_steps,
+    "skipping the model": lambda unet: unet.set_model_unet_function_wrapper(lambda _, given: given["input"] / 2),
     "interrupting": lambda unet: unet.set_model_unet_function_wrapper(interrupting),
     "attention": lambda unet: unet.set_model_attn2_output_patch(lambda result, options: result * 3),
     "norm": lambda unet: unet.set_group_norm_wrapper(lambda norm, x, options: norm(x) * 2),
@@ -123,9 +129,9 @@ class Probe(scripts.Script):
 
 def state():
     gc.collect()
-    unets = [item for item in gc.get_objects() if type(item).__name__ == "IntegratedUNet2DConditionModel"]
-    patched = [name for unet in unets for name, module in unet.named_modules() if "forward" in vars(module)]
-    return {"unets": len(unets), "patched": patched}
+    models = [item.diffusion_model for item in gc.get_objects() if type(item).__name__ == "KModel"]
+    patched = [name for model in models for name, module in model.named_modules() if "forward" in vars(module)]
+    return {"models": len(models), "patched": patched}
 
 
 def pose_as(version):

@@ -1,0 +1,1 @@
+"""Real WebUIs. All files but `servers` run in the WebUI's own Python."""
