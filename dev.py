@@ -5,10 +5,10 @@ usage: python dev.py demo | install | test [pytest arguments] | check | benchmar
        python dev.py webui FOLDER ... [-- pytest arguments]
 
 The benchmarks are steps, pipeline, traffic and peers, which all run by default, and library, costs, families, parts,
-errors, rounding, store and interruptions. `gpu` runs the GPU tests and the full-size benchmarks with this Python, and
-installs nothing. `torch` runs the core tests on older versions of torch, each in its own environment under `.tools`.
-`census` tells how much of each of ComfyUI's networks is compiled. `webui` runs the extension's tests in installs of
-Forge Neo, SD.Next and Forge.
+errors, rounding, store, interruptions and webui. `gpu` runs the GPU tests and the full-size benchmarks with this
+Python, and installs nothing. `torch` runs the core tests on older versions of torch, each in its own environment under
+`.tools`. `census` tells how much of each of ComfyUI's networks is compiled. `webui` runs the extension's tests in
+installs of Forge Neo, SD.Next and Forge.
 """
 
 from __future__ import annotations
@@ -28,7 +28,18 @@ BIN = "Scripts" if os.name == "nt" else "bin"
 SOURCES = ("__init__.py", "nodes", "shape_cache", "command.py", "dev.py", "doctor.py")
 WEBUI_SOURCES = ("scripts", "shape_cache_webui")
 MAIN_BENCHMARKS = ("steps", "pipeline", "traffic", "peers")
-BENCHMARKS = (*MAIN_BENCHMARKS, "library", "costs", "families", "parts", "errors", "rounding", "store", "interruptions")
+BENCHMARKS = (
+    *MAIN_BENCHMARKS,
+    "library",
+    "costs",
+    "families",
+    "parts",
+    "errors",
+    "rounding",
+    "store",
+    "interruptions",
+    "webui",
+)
 OLDER_TORCH = ("2.9", "2.11", "2.13")
 CORE_TESTS = (
     *("tests/engine", "--ignore=tests/engine/hosts/diffusers"),

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ..blocks.call import Call
 from ..blocks.copies import resized
 from ..buckets.header import Header
 from ..builds.producing import policy_for
 from ..cache.region import Bucket, Region
-from ..compiler import Binding, Program, Trace
+from ..compiler import Binding, Program, Substitute, Trace
 from ..errors import Miss, summary
 from ..store import UnreadableBucket
 from .run import Run
@@ -70,12 +72,23 @@ def _trace_like(run: Run, region: Region, call: Call, header: Header) -> None:
     if earlier and region.spare_traces <= 0:
         raise Miss("something that it reads keeps changing, so it is not traced again")
     policy = policy_for(run.policy_for(region), header.favourite)
-    scratch, substitutes = call.scratch(run.settings.scope), call.host.process.substitute
-    trace = Trace(policy, scratch, made_for=header.id, is_block=region.is_block, substitutes=substitutes)
-    try:
-        with run.meter.doing("restoring", region):
-            trace.record(frame, example.shapes, header.coverage.unbacked, build=False)
-    except Miss as miss:  # the bucket's sizes or its unbacked batch may be the cause, which a build does not share
-        region.state.add_failed_trace(call, miss, header.id)
-        return
-    region.add_trace(trace)
+    scratch, used = call.scratch(run.settings.scope), list[Substitute | None]()
+
+    def noting(module: str, name: str, value: Any) -> Substitute | None:
+        used.append(call.host.process.substitute(module, name, value))
+        return used[-1]
+
+    for substitutes in (noting, None):  # the bucket may be of the host's own function
+        trace = Trace(policy, scratch, made_for=header.id, is_block=region.is_block, substitutes=substitutes)
+        try:
+            with run.meter.doing("restoring", region):
+                trace.record(
+                    frame if substitutes else example.frame(), example.shapes, header.coverage.unbacked, build=False
+                )
+        except Miss as miss:  # the bucket's sizes or its unbacked batch may be the cause, which a build does not share
+            if substitutes:
+                region.state.add_failed_trace(call, miss, header.id)
+            return
+        region.add_trace(trace)
+        if trace.digest == header.graph or not any(used):
+            return

@@ -19,9 +19,7 @@ CFG = {"sdxl": {"cfg_scale": 5, "hr_cfg": 5}, "flux": {"cfg_scale": 1, "hr_cfg":
 
 @pytest.fixture(scope="module")
 def install(tmp_path_factory):
-    install = Neo.installed(tmp_path_factory.mktemp("neo"))
-    install.write_gguf()
-    return install
+    return Neo.installed(tmp_path_factory.mktemp("neo"))
 
 
 @pytest.fixture(scope="class")

@@ -19,6 +19,12 @@ def wrapper(apply_model, arguments):
     return apply_model(arguments["input"], arguments["timestep"], **arguments["c"]) * 0.9
 
 
+def with_a_short_prompt(apply_model, arguments):
+    """So that a step has next to no arithmetic."""
+    given = arguments["c"] | {"c_crossattn": arguments["c"]["c_crossattn"][:, :4].contiguous()}
+    return apply_model(arguments["input"], arguments["timestep"], **given)
+
+
 def failing(apply_model, arguments):
     apply_model(arguments["input"], arguments["timestep"], **arguments["c"])
     raise RuntimeError("the probe fails this generation")
@@ -90,6 +96,7 @@ def adapting_behind_a_closure(unet):
 PATCHES = {
     "closure": adapting_behind_a_closure,
     "wrapper": lambda unet: unet.set_model_unet_function_wrapper(wrapper),
+    "a short prompt": lambda unet: unet.set_model_unet_function_wrapper(with_a_short_prompt),
     "failing": lambda unet: unet.set_model_unet_function_wrapper(failing),
     "failing between steps": failing_between_steps,
     "skipping the model": lambda unet: unet.set_model_unet_function_wrapper(lambda _, given: given["input"] / 2),

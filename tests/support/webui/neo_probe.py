@@ -18,9 +18,9 @@ seconds, apply_model = [], KModel.apply_model
 
 
 def timed(*args, **kwargs):
-    start = time.perf_counter()
+    start = time.thread_time()
     result = apply_model(*args, **kwargs)
-    seconds.append(time.perf_counter() - start)
+    seconds.append(time.thread_time() - start)
     return result
 
 

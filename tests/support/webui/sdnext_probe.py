@@ -23,10 +23,10 @@ class Probe(scripts.Script):
 
     def process_batch(self, p, patch, **_):
         def before(*_):
-            seconds.append(time.perf_counter())
+            seconds.append(time.thread_time())
 
         def after(_, __, result):
-            seconds[-1] = time.perf_counter() - seconds[-1]
+            seconds[-1] = time.thread_time() - seconds[-1]
             latents[:] = result[0].tolist()  # the last step's prediction, which all earlier ones have led to
             shared.state.interrupted |= patch == "interrupting"
             shared.state.skipped |= patch == "skipping"

@@ -143,12 +143,16 @@ class Neo(Forge):
         widths = "--fp32-unet", "--fp32-vae", "--fp32-text-enc"
         return *self._flags(), "--cpu", *widths, "--use-pytorch-cross-attention", "--skip-python-version-check"
 
+    def __init__(self, *given):
+        super().__init__(*given)
+        self._write_gguf()
+
     def load(self, name):
         parts = ("text_encoder/clip_l", "text_encoder/t5", "VAE/flux") if name.startswith("flux") else ()
         modules = [str(self.models / f"{part}.safetensors") for part in parts]
         self.request("/sdapi/v1/options", {"sd_model_checkpoint": name, "forge_additional_modules": modules})
 
-    def write_gguf(self):
+    def _write_gguf(self):
         """Flux in Q8_0. Neo's own copy of the gguf package cannot pack."""
         writer = gguf.GGUFWriter(self.models / "Stable-diffusion" / "flux.gguf", "flux")
         for key, weight in load_file(self.models / "Stable-diffusion" / "flux.safetensors").items():
