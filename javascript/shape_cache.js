@@ -1,12 +1,12 @@
 // The WebUI loads every script in this folder.
 
-// A build goes on after its generation, so the status is asked for while it shows one.
+// A generation may wait for a build, and a build goes on after its generation. An open status follows both.
 setInterval(() => {
   for (const tab of ["txt2img", "img2img"]) {
     const accordion = gradioApp().getElementById(`${tab}_shape_cache`);
-    if (!document.hidden && accordion?.querySelector(".shape-cache-building")?.offsetParent) {
-      gradioApp().getElementById(`${tab}_shape_cache_refresh`).click();
-    }
+    const refresh = gradioApp().getElementById(`${tab}_shape_cache_refresh`);
+    const isBusy = accordion?.querySelector(".shape-cache-building") || gradioApp().querySelector(".progressDiv");
+    if (!document.hidden && refresh?.offsetParent && isBusy) refresh.click();
   }
 }, 2000);
 

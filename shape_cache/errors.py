@@ -97,6 +97,7 @@ class Queued(Miss):
 
     WORDS = "it is being built in the background"
     DONE = "had no build yet, and has one now"
+    UNMET = "had no build, and did not get all that it needs in the background"
 
 
 def summary(error: BaseException) -> str:

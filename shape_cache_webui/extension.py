@@ -61,7 +61,7 @@ class Extension:
         report = bug_report(f"Shape Cache {__version__} in {host}", device, records, models)
         return "".join(
             [
-                *(latest, status.builds_html(builds), *map(status.notice, store.status()["problems"])),
+                *(latest, status.builds_html(builds, records), *map(status.notice, store.status()["problems"])),
                 *(status.models_html(models, store.folder), status.report_html(report)),
             ]
         )

@@ -57,4 +57,5 @@ def _parts_of(sd_model: Any) -> list[Part]:
     label = getattr(getattr(sd_model, "sd_checkpoint_info", None), "name", None)
     vae = sd_model.forge_objects.vae
     ratio = getattr(vae, "upscale_ratio", None) or vae.downscale_ratio  # only Neo has the first
+    ratio = 1 if type(sd_model).__name__ == "PiD" else ratio  # which samples pixels
     return [Part(model.diffusion_model, FORGE, label=label, workload=functools.partial(workload, ratio))]

@@ -36,10 +36,14 @@ def runs_html(runs: Sequence[dict[str, Any]], models: Sequence[dict[str, Any]]) 
     return "".join(parts)
 
 
-def builds_html(builds: Sequence[dict[str, Any]]) -> str:
+def builds_html(background: Sequence[dict[str, Any]], running: Sequence[dict[str, Any]]) -> str:
     """The page's script asks again while one of these is shown."""
-    words = "Building in the background: {time_left} · {region}, part {number} of {regions}"
-    return "".join(f'<div class="shape-cache-building">{notice(words.format(**build))}</div>' for build in builds)
+    builds = [("Waiting to build" if it["seconds"] is None else "Building in the background", it) for it in background]
+    builds += [("Building", run["activity"]) for run in running if (run["activity"] or {}).get("time_left")]
+    lines = (
+        f"{what}: {it['time_left']} · {it['region']}, part {it['number']} of {it['regions']}" for what, it in builds
+    )
+    return "".join(f'<div class="shape-cache-building">{notice(line)}</div>' for line in lines)
 
 
 def report_html(report: str) -> str:

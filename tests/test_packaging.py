@@ -128,7 +128,8 @@ def test_the_engine_imports_no_host_and_the_pack_only_imports_itself_relatively(
         "tqdm",
         "triton",
     }
-    assert not [name for name in imports(ROOT / "nodes") if name.startswith(("shape_cache", "nodes"))]
+    own = [name for name in imports(ROOT / "nodes") if name.startswith(("shape_cache", "nodes"))]
+    assert own == ["nodes"]  # which is ComfyUI's, for its list of packs
 
 
 def test_torchs_private_api_is_used_in_one_package():

@@ -30,7 +30,8 @@ export function nodeStatus(node, data) {
   const entry = model?.policies.find(({ policy }) => samePolicy(policy, settings));
   const standing = standingOf(entry, settings);
   const job = sameFile && model && samePolicy(run.settings, settings) && run.state !== "running" ? run : null;
-  const jobLine = job && `${last.last_job === "cached" ? "ComfyUI had the last job cached. Before" : "Last job"} · ${job.summary}`;
+  const when = last?.passed_by ? "Its last job" : last?.last_job === "cached" ? "ComfyUI had the last job cached. Before" : "Last job";
+  const jobLine = job && `${when} · ${job.summary}`;
   const gains = entry?.warm ? [!job?.gain && model.speed_words, model.saved_words] : [];
   const said = (status, ...notes) => ({ ...status, notes: [...notes, ...gains].filter(Boolean), model: model?.model_hash, standing });
 
@@ -75,11 +76,12 @@ export function buildStatus(build) {
 
 /** A line for each Compile node in the workflow's last job. */
 export function reportStatus({ nodes }) {
-  const runs = Object.values(nodes).flatMap(({ run }) => run ?? []).sort((one, other) => one.started_at - other.started_at);
-  const lines = runs
-    .filter((run) => run.prompt_id === runs.at(-1).prompt_id)
-    .map((run) => `${run.label ?? run.architecture} · ${run.summary}`);
-  return { line: lines[0] ?? "After a job, this says how it ran.", notes: lines.slice(1) };
+  const lines = Object.values(nodes)
+    .filter(({ run, passed_by }) => run && !passed_by)
+    .sort((one, other) => one.run.started_at - other.run.started_at)
+    .map(({ run, last_job }) => `${run.label ?? run.architecture} · ${last_job === "cached" ? "from ComfyUI's cache. Before · " : ""}${run.summary}`);
+  const none = Object.keys(nodes).length ? "No Compile node was in the last job." : "After a job, this says how it ran.";
+  return { line: lines[0] ?? none, notes: lines.slice(1) };
 }
 
 /** `node` has its `id`, its `settings` and any `problem` in them. `compiles` are the workflow's, as for `nodeStatus`. */

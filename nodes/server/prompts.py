@@ -33,7 +33,7 @@ class Prompts(Engine):
     def __init__(self, schedule: Schedule) -> None:
         super().__init__(_open_store, Builder(schedule))
         self.nodes = NodeLog()
-        self.warm_ups = WarmLog()
+        self.warm_ups = WarmLog(self.caches)
         self._queue: Any = None
         self._published: list[tuple[dict[str, Any], RunRecord]] = []
 
@@ -118,7 +118,7 @@ class Prompts(Engine):
     def _note_cached_nodes(self, messages: dict[str, Any]) -> None:
         used = {id for target, _ in (self.job.runs if self.job else ()) for id in (target.node_id, *target.overruled)}
         cached = messages.get("execution_cached", {}).get("nodes", ())
-        self.nodes.served_from_cache(self._workflow_id(), set(cached) - used)
+        self.nodes.job_ended(self._workflow_id(), used, set(cached) - used)
 
 
 def _open_store() -> Store:

@@ -9,6 +9,8 @@ from typing import Any
 
 from comfy import model_management
 
+from ...shape_cache.cache.caches import Caches
+from ...shape_cache.cache.region import Bucket
 from ...shape_cache.runtime.engine import Job
 from ...shape_cache.util.digest import digest
 from ...shape_cache.util.recent import Recent
@@ -32,7 +34,8 @@ class WarmUp:
 
 
 class WarmLog:
-    def __init__(self) -> None:
+    def __init__(self, caches: Caches) -> None:
+        self._caches = caches
         self._lists: Recent[tuple[str | None, str, str], WarmUp] = Recent(_KEPT_LISTS)
 
     @contextlib.contextmanager
@@ -42,7 +45,10 @@ class WarmLog:
         """The `with` block adds to `results`."""
         warm_up = WarmUp(job.origin.get("prompt_id"), lists, entries)
         self._lists[job.origin.get("workflow_id"), node_id, digest(sorted(lists.items()))] = warm_up
-        state = "failed"
+        state, before = (
+            "failed",
+            {bucket: bucket.hits for model in self._caches.all() for bucket in model.live_buckets()},
+        )
         try:
             yield warm_up
             state = "finished"
@@ -52,7 +58,7 @@ class WarmLog:
         finally:
             warm_up.lines = result_lines(results)[:_SHOWN_LINES]
             warm_up.covered = all(result["covered"] for result in results)
-            warm_up.nodes, warm_up.state = _nodes_of(job), state
+            warm_up.nodes, warm_up.state = _nodes_of(job, before), state
 
     def under_way(self) -> dict[str, Any] | None:
         running = (vars(item) for item in self._lists.snapshot().values() if item.state == "running")
@@ -67,12 +73,12 @@ class WarmLog:
         return found
 
 
-def _nodes_of(job: Job) -> dict[str | None, Any]:
+def _nodes_of(job: Job, before: dict[Bucket, int]) -> dict[str | None, Any]:
     return {
         run.record.node_id: {
             **{"model_hash": run.record.model_hash, "label": run.record.label, "policy": asdict(run.model.policy)},
             "buckets": sorted(
-                {bucket.header.id for bucket in run.model.live_buckets() if bucket.hits > bucket.saved_hits}
+                {bucket.header.id for bucket in run.model.live_buckets() if bucket.hits > before.get(bucket, 0)}
             ),
         }
         for run in job.runs.values()

@@ -120,12 +120,13 @@ class Builder:
                 plan, started = request.model.plan, self._started.get(request)
                 left = {item.region.name for _, item in waiting if item.model is request.model}
                 regions, seconds = max(len(plan.regions), len(left)), time.monotonic() - started if started else 0
+                more = len(left) - 1
                 entries[request.model] = {
                     **{"model_hash": plan.model_hash, "policy": asdict(request.model.policy), "where": where},
                     **{"region": request.region.name, "regions": regions},
                     "number": regions - len(left) + 1,
                     "seconds": started and round(seconds, 1),
-                    **request.model.forecast.to_json(seconds, certain=len(left) - 1, possible=len(left) - 1),
+                    **request.model.forecast.to_json(seconds, certain=more, possible=more, has_started=bool(started)),
                     "pid": worker.pid if where == "worker" and (worker := self._worker) else None,
                 }
         return list(entries.values())
@@ -181,6 +182,7 @@ class Builder:
         if where is Where.NOW:
             request.leave_to_job(why)
         if where in (Where.NOW, Where.REFUSE):
+            request.batch.is_unmet = True
             return False
         if has_idle_time and any(delivery.binding is None for delivery in request.answers()):
             return True  # only a trace can tell whether that bucket serves it
@@ -232,6 +234,7 @@ class Builder:
         log.warning("Shape Cache did not build %s: %s. Jobs go on uncompiled.", request.region.name, reason)
 
     def _leave(self, queue: deque[Request], request: Request, *, open: int) -> None:
+        request.batch.is_unmet |= request.is_void
         request.model.ledger.publish(request.batch)
         request.model.ledger.change(request.batch, open=open)
         with self._changed:

@@ -99,6 +99,7 @@ class Request:
             failed = region.state.failed_build(order.shapes, self.sketch.frame)
         decision = decide(region.state, replace(self.situation(True), failed_build=failed))
         if decision.where not in (Where.WORKER, Where.IDLE):
+            self.batch.is_unmet = True
             return
         try:
             product = produce(order, self.sketch.frame, known=known)

@@ -27,9 +27,10 @@ class Batch:
 
     note: Callable[[str], None]  # adds a reason to that run's record
     fail: Callable[[str], None]  # and one that takes back its promise of a build
-    end: Callable[[], None]  # when it has none left, and its run has ended
+    end: Callable[[bool], None]  # when it has none left and its run has ended, with whether all were met
     open: int = 0
     closed: bool = False
+    is_unmet: bool = False  # whether one has ended with no bucket
     failed: set[str] = field(default_factory=set)  # regions; with any, the run does not count
     count_run: Callable[[], None] | None = None
     deliveries: list[Delivery] = field(default_factory=list)
@@ -70,7 +71,7 @@ class Ledger:
                 batch.count_run()
                 batch.count_run = None
             if is_done:
-                batch.end()
+                batch.end(not (batch.is_unmet or batch.failed))
             self._batches = [other for other in self._batches if other is not batch] + [batch] * (not is_done)
 
     def publish(self, batch: Batch) -> None:

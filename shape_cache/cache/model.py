@@ -48,7 +48,7 @@ class ModelCache:
         self.used_at = 0.0
         self._saving = threading.Lock()
         self.ledger = Ledger()
-        self.observations: Recent[Hashable, Observation | None] = Recent(_KEPT_OBSERVATIONS)  # by the form of a call
+        self.observations: Recent[Hashable, Observation] = Recent(_KEPT_OBSERVATIONS)  # by the form of a call
         self._unstored: dict[str, tuple[Header, Blobs]] = {}  # builds that the store has refused so far
         self._regions: dict[tuple[str, Ambient], Region] = {}
         self._install_keys: dict[Ambient, Key] = {}

@@ -20,6 +20,7 @@ class Measured(NamedTuple):
     likely: float
     least: float
     most: float
+    label: str = ""  # the model's file
 
     @property
     def gain(self) -> Gain:
@@ -40,8 +41,8 @@ class Tally:
         self._lock = threading.Lock()
         self._unsaved = Notes()
 
-    def add(self, sizes: list[Measured], waited: float) -> None:
-        speeds = {f"{it.size} {it.workload.get('guidance')}": list(it) for it in sizes}
+    def add(self, sizes: list[Measured], label: str | None, waited: float) -> None:
+        speeds = {f"{it.size} {it.workload.get('guidance')}": list(it._replace(label=label or "")) for it in sizes}
         with self._lock:
             self._unsaved.add(Notes(speeds=speeds, totals=[*Saving.total(it.gain.saving for it in sizes), waited]))
 
@@ -55,7 +56,8 @@ def gains_in(notes: Notes, *, measures: bool) -> dict[str, Any]:
     measured, (*saving, waited) = [Measured(*item) for item in notes.speeds.values()], notes.totals
     speed = "Its speed is measured during the first compiled jobs." if measures else None
     for last in measured[-1:]:
-        speed = f"Last measured{f' at {last.size}' if last.size else ''}: {last.gain}."
+        where = "".join(f" {word} {what}" for word, what in (("for", last.label), ("at", last.size)) if what)
+        speed = f"Last measured{where}: {last.gain}."
     return {
         "speeds": [item.to_json() for item in measured if item.workload],
         "saved_seconds": round(saving[0] - waited, 3) if measured else None,

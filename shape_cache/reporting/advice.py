@@ -8,6 +8,7 @@ from ..errors import Queued
 from .misses import FREEZE_OFF, RAISE_LIMIT, MissRecord
 
 _WAIT = "Nothing to do: jobs are compiled once the build is done."
+_PATCH = "Switch off what makes that patch, or leave it as it is: the picture is right."
 _IDLE = "is built in the server while the queue is empty"
 # By words in the miss's cause. The first that fits counts.
 ADVICE = {
@@ -17,6 +18,7 @@ ADVICE = {
     "is left to the next job": "Run it again. That job waits for the build.",
     "is built in pieces from the next job on": "Run it again, which starts the build of the pieces.",
     Queued.DONE: "Run it again.",
+    Queued.UNMET: "Run it again, which builds it or says why not.",
     "had not finished": _WAIT,
     "is being built in the background": _WAIT,
     "too many builds are waiting": _WAIT,
@@ -24,18 +26,18 @@ ADVICE = {
     "max_graphs": RAISE_LIMIT,
     "it is faster that way": "Nothing to do: it already runs the faster way.",
     "Another pack has compiled": "Remove one of the two compile nodes.",
-    "a patch runs inside it": "Switch off what makes that patch, or leave it as it is: the picture is right.",
-    "a patch replaces it": "Switch off what makes that patch, or leave it as it is: the picture is right.",
+    "a patch runs inside it": _PATCH,
+    "a patch replaces it": _PATCH,
     "eval mode": "Put the model in eval mode.",
     "gradients are being recorded": "Call the model under torch.no_grad().",
 }
-_REPORT = "No setting changes this. Copy a report, and send it to Shape Cache's bug tracker."
+_REPORT = "Copy a report, and send it to Shape Cache's bug tracker."
 
 
-def advice_for(miss: MissRecord | None, reasons: Sequence[str]) -> str | None:
+def advice_for(miss: MissRecord | None, reasons: Sequence[str], scope: str) -> str | None:
     """Without a miss, only the reasons can tell."""
-    for text in (miss.cause, miss.detail) if miss else reasons:
-        if found := next((advice for words, advice in ADVICE.items() if words in text), None):
-            is_idle = found is _WAIT and any(_IDLE in reason for reason in reasons)
-            return "Leave the queue empty until it is built." if is_idle else found
-    return _REPORT if miss else None
+    fitting = (ADVICE[words] for text in ([miss.cause] if miss else reasons) for words in ADVICE if words in text)
+    found = next(fitting, _REPORT if miss else None)
+    if found is _WAIT and any(_IDLE in reason for reason in reasons):
+        return "Leave the queue empty until it is built."
+    return "Set scope to blocks." if scope == "whole" and found in (_REPORT, _PATCH) else found

@@ -67,12 +67,17 @@ class MissLog:
             if miss.detail.startswith(Queued.WORDS):
                 miss.cause = reason
 
-    def builds_ended(self) -> None:
+    def builds_ended(self, are_met: bool) -> None:
         """Those that the run has left to the background. It is told of any failure first."""
-        if self._record.queued_builds:
-            for miss in self._record.misses.copy():
-                miss.cause, miss.detail = map(_in_hindsight, (miss.cause, miss.detail))
-            self._record.reword(_in_hindsight)
+        self._record.queued_builds &= are_met
+        words = Queued.DONE if self._record.queued_builds else Queued.UNMET
+
+        def in_hindsight(text: str) -> str:
+            return text.replace(Queued.WORDS.removeprefix("it "), words).replace(f"{words}, because", f"{words}:")
+
+        for miss in self._record.misses.copy():
+            miss.cause, miss.detail = map(in_hindsight, (miss.cause, miss.detail))
+        self._record.reword(in_hindsight)
 
     def _count(self, name: str, outcome: str, detail: str) -> MissRecord | None:
         """The miss's record, if this call is the first like it."""
@@ -86,9 +91,3 @@ class MissLog:
             if record:
                 record.calls += 1
         return record if record and record.calls == 1 else None
-
-
-def _in_hindsight(text: str) -> str:
-    return text.replace(Queued.WORDS.removeprefix("it "), Queued.DONE).replace(
-        f"{Queued.DONE}, because", f"{Queued.DONE}:"
-    )

@@ -52,7 +52,7 @@ class RunRecord:
     frozen: bool = False
     built: int = 0
     restored: int = 0
-    queued_builds: bool = False  # whether it has left builds to the background, none of which has failed
+    queued_builds: bool = False  # whether it has left builds to the background, none of them failed or refused
     compiled_calls: int = 0
     eager_calls: int = 0
     timed_calls: int = 0  # that ran eagerly only in order to be timed
@@ -111,7 +111,9 @@ class RunRecord:
     def advice(self) -> str | None:
         """The one thing to do about what did not run compiled."""
         missed = next((miss for miss in self.misses.copy() if miss.outcome != "built"), None)
-        return advice_for(missed, self.reasons.copy()) if missed or not self.compiled_calls else None
+        return (
+            advice_for(missed, self.reasons.copy(), self.settings.scope) if missed or not self.compiled_calls else None
+        )
 
     def _ending(self) -> str:
         return "cancelled" if self.cancelled else "failed"

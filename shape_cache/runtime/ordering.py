@@ -61,10 +61,10 @@ def _observed(run: Run, model: nn.Module, args: tuple[Any, ...], kwargs: dict[st
     host, known = run.model.host, run.model.observations
     given = Arguments(type(model).forward, args, kwargs, host.options.argument).tensors
     form = tuple((name, *(size == 1 for size in tensor.shape)) for name, tensor in given.items())
-    if form not in known:
-        paths = [path for plan in run.model.plan.regions for path in plan.paths if path]
-        known[form] = observe(host, model, paths, args, kwargs) if paths else None
-    observation = known.get(form)
+    paths = [path for plan in run.model.plan.regions for path in plan.paths if path]
+    observation = known.get(form) or (observe(host, model, paths, args, kwargs) if paths else None)
+    if observation and len(observation) == len(paths):  # else a full device may have cut it short
+        known[form] = observation
     return None if observation is None else {model.get_submodule(path): it for path, it in observation.items()}
 
 

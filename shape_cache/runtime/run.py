@@ -148,7 +148,7 @@ class Run:
             if bucket.unsaved and bucket not in self.setbacks.failed_buckets:  # it ended between a build and its use
                 self.store.save(bucket)
         self.model.store_refused()
-        self.model.tally.add(self.meter.measured(), record.wait_seconds)
+        self.model.tally.add(self.meter.measured(), record.label, record.wait_seconds)
         self.model.save_notes()
         record.state = "finished" if succeeded else "failed"
         log.info("%s", record.line())

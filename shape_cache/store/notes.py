@@ -92,9 +92,9 @@ def _are_seconds(*values: Any) -> bool:
 
 
 def _is_speed(item: Any) -> bool:
-    if not _has_types(item, str, dict, int, int, float, float, float, float):
+    if not _has_types(item, str, dict, int, int, float, float, float, float, str):
         return False
-    return _are_seconds(*item[4:]) and item[2] > 0 and item[4] > 0
+    return _are_seconds(*item[4:8]) and item[2] > 0 and item[4] > 0
 
 
 def _has_types(values: Any, *types: type) -> bool:

@@ -20,7 +20,9 @@ class Forecast(NamedTuple):
     def after(cls, earlier: Sequence[float]) -> Forecast:
         return cls(min(earlier) / 2, 1.5 * max(earlier) + _START_SECONDS) if earlier else cls()
 
-    def to_json(self, seconds: float, *, certain: int = 0, possible: int = 0) -> dict[str, Any]:
+    def to_json(
+        self, seconds: float, *, certain: int = 0, possible: int = 0, has_started: bool = True
+    ) -> dict[str, Any]:
         """After `seconds` of one part, with so many more to come."""
         least = max(self.least - seconds, 0) + certain * self.least
         most = self.most - seconds + possible * self.most
@@ -28,5 +30,5 @@ class Forecast(NamedTuple):
             return {"seconds_left": None, "time_left": "taking longer than expected"}
         return {
             "seconds_left": [round(least), round(most)],
-            "time_left": f"{span_words(least if least >= 5 else 0, most)} left",
+            "time_left": span_words(least if least >= 5 else 0, most) + (" left" if has_started else " once it starts"),
         }

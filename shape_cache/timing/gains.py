@@ -47,12 +47,15 @@ class Gain(NamedTuple):
     def __str__(self) -> str:
         likely, least, most = self.speeds
         digits = 2 if most - least < 0.04 and 0.87 < likely < 1.15 else 1
-        factor = _factor(likely, least, most, digits)
-        if least <= 1 <= most and "to" in factor:
-            return f"not clearly faster than uncompiled ({factor})"
+        if least <= 1 <= most and max(1 - least, most - 1) < 0.05:
+            return "about as fast as uncompiled"
+        if least <= 1 <= most:
+            return f"not clearly faster than uncompiled ({least:.1f}x to {most:.1f}x)"
         if round(1 / likely, digits) > 1:
             return f"{_factor(1 / likely, 1 / most, 1 / least, digits)} slower than uncompiled"
-        return f"{'about' if round(likely, digits) == 1 else factor} as fast as uncompiled"
+        return (
+            f"{'about' if round(likely, digits) == 1 else _factor(likely, least, most, digits)} as fast as uncompiled"
+        )
 
 
 def _factor(likely: float, least: float, most: float, digits: int) -> str:

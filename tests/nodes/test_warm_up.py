@@ -36,6 +36,8 @@ def test_the_node_builds_what_is_missing_on_a_frozen_model_and_jobs_then_hit(sto
         *("3 of 3 covered", "128x128: covered", "96x64, 9 frames: covered, 1 built"),
         "128x128 (favourite): covered, 1 built",
     ]
+    last = stocked.request("/shape_cache/nodes")["warm_ups"]["warm"][-1]
+    assert last["nodes"]["model0"]["buckets"] == sorted(path.stem for path in stocked.store.glob("*/*.safetensors"))
     for edit in ({"size": (96, 64), "frames": 3}, {}):
         later = submit_checked(stocked, workflow("wan", NODE, **ONE_SIZE | edit))
         assert (later.compiled, later.run["frozen"], later.builds) == (True, True, 0)

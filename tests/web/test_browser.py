@@ -186,7 +186,10 @@ def test_the_panel_and_the_report_are_fresh_after_a_change_of_tab(stocked, visit
     front.open_panel()
     expect(front.panel.locator(".sc-summary").first).to_have_text("compiled, with no build")
     front.page.locator(".workflow-tabs").get_by_text("lighthouse").click()
-    expect(front.page.locator(".sc-report")).to_have_text("wan.safetensors · compiled, restored from disk")
+    expect(front.report).to_have_text("wan.safetensors · compiled, restored from disk")
+    front.js("node(id).mode = 4", id=NODE)  # bypassed, as in order to compare
+    front.run()
+    expect(front.report).to_have_text("No Compile node was in the last job.")
 
 
 def test_the_panel_shows_names_as_text_and_removes_after_a_confirmation(stocked, visit, tmp_path):

@@ -53,7 +53,7 @@ def test_a_new_user_reads_the_build_the_gain_and_the_time_saved_also_after_a_res
     with server.running(SHAPE_CACHE_MEASURE="true"):
         front.open()
         front.expect_status("frozen", "Frozen", built_for)
-        expect(front.notes).to_have_text([f"Last measured at 128x128: {run['gain']}.", SAVED])
+        expect(front.notes).to_have_text([f"Last measured for wan.safetensors at 128x128: {run['gain']}.", SAVED])
         expect(front.report).to_have_text("After a job, this says how it ran.")
         front.open_panel()
         expect(front.panel.locator(".sc-model .sc-chip")).to_have_text("Frozen")

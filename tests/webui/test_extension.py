@@ -88,4 +88,10 @@ def test_a_networks_attention_is_whatever_has_its_name_when_the_graph_runs(monke
 
 def test_a_build_is_shown_with_its_time_left():
     build = {"time_left": "under 45 s left", "region": MARKUP, "number": 2, "regions": 3}
-    assert f"under 45 s left · {html.escape(MARKUP)}, part 2 of 3" in status.builds_html([build])
+    shown = status.builds_html(
+        [build | {"seconds": 1.0}, build | {"seconds": None}], [{"activity": build}, {"activity": None}]
+    )
+    words = f": under 45 s left · {html.escape(MARKUP)}, part 2 of 3"
+    assert re.findall("<p>(.*?)</p>", shown) == [
+        it + words for it in ("Building in the background", "Waiting to build", "Building")
+    ]

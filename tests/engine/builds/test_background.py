@@ -94,6 +94,9 @@ def test_jobs_run_eagerly_until_one_worker_has_built_one_bucket_for_all_of_them(
     job = toy(batch_like_1(2), 13)
     assert (job.compiled, job.run["restored"], job.builds, job.traces, job.compiler_runs) == (True, 1, 0, 0, 0)
     assert (len(buckets(store)), caplog.text.count("has built Block in the background")) == (1, 1)
+    assert {(run["summary"], run["advice"]) for run in toy.handle.report()["runs"][:4]} == {
+        ("not compiled: it had no build yet, and has one now", "Run it again.")
+    }
 
 
 def test_each_bucket_serves_as_it_arrives_and_its_run_counts_with_the_last(store, gate):
@@ -279,4 +282,6 @@ def test_the_worker_builds_under_the_calls_autocast_and_within_max_graphs(store,
         thread.join()
     gate.is_open = True
     assert toy.handle.wait(300)
+    assert ["has one now" in run["summary"] for run in toy.handle.report()["runs"]] == [True, False]
+    assert "did not get all that it needs" in toy.handle.report()["runs"][1]["summary"]
     assert (len(buckets(store)), job(5).compiled, job(6).eager) == (1, True, True)

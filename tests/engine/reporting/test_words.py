@@ -140,6 +140,7 @@ def test_the_summary_of_a_run(fields, words):
         ((0.3, 0.1, 0.62), "1.1x to 1.6x as fast as uncompiled"),
         ((-0.38, -0.6, 0.2), "not clearly faster than uncompiled (0.4x to 1.2x)"),
         ((-0.08, -0.12, -0.01), "about 1.1x slower than uncompiled"),
+        ((0.06, -0.01, 0.13), "not clearly faster than uncompiled (1.0x to 1.1x)"),
         ((-0.38, -0.4, -0.36), "about 1.6x slower than uncompiled"),
         ((-0.38, -0.5, -0.2), "1.2x to 2.0x slower than uncompiled"),
     ],

@@ -76,7 +76,7 @@ def test_a_few_short_jobs_tell_the_gain_and_it_outlasts_a_restart(warm_store, co
     runs = [job(toy, steps=2) for _ in range(4)]
     assert [run["gain"] is not None for run in runs] == [False, True, True, True]
     assert (runs[-1]["gain"], runs[-1]["speed_range"]) == ("1.5x to 1.8x as fast as uncompiled", [1.49, 1.82])
-    words = "Last measured: 1.5x to 1.8x as fast as uncompiled.", "Time saved so far: 45 s to 2 min."
+    words = "Last measured: 1.5x to 1.8x as fast as uncompiled.", "Time saved so far: about 1 min."  # of 66 s
     assert [gains_of(toy), gains_of(Compiled(warm_store))] == [words] * 2
 
 
