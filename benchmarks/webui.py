@@ -1,7 +1,8 @@
-"""Measures a step's host time in the WebUIs that `WEBUI_PATH` lists, against generations without Shape Cache."""
+"""Measures a step's host time in the WebUIs that `WEBUI_PATH` lists, against eager steps in the same generation."""
 
 import argparse
 import functools
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -28,30 +29,29 @@ CASES = {
 
 
 def steps(server, request):
-    """A compiled generation's, and those of an eager one before it. The first two of each set things up."""
-    found = []
-    for arguments in (None, ON):
-        server.request("/probe/seconds")
-        job = server.generate(arguments, "a short prompt", steps=STEPS, **WAITING, **request)
-        assert not arguments or job.compiled, job.reasons
-        found.append(server.request("/probe/seconds")[2:])
-    return found[::-1]
+    """A compiled generation's, and the eager one before each. The first two set things up."""
+    server.request("/timing/start")
+    job = server.generate(ON, steps=STEPS, **WAITING, **request)
+    assert job.compiled, job.reasons
+    return [seconds[2:] for seconds in server.request("/timing/stop")]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     rounds, installs, rows = parser.parse_args().rounds, find_webuis(), {}
     for kind in [kind for kind in CASES if kind.kind in installs] or sys.exit(
         "Set WEBUI_PATH to a Forge Neo or SD.Next."
     ):
         with tempfile.TemporaryDirectory() as folder:
-            server = kind(*installs[kind.kind], Path(folder))
+            server = kind(*installs[kind.kind], Path(folder), "deep")
             server.patience = 600
+            shutil.copy(Path(__file__).with_name("webui_probe.py"), server.probe)
             with server.running(SHAPE_CACHE_MEASURE="false", MKL_NUM_THREADS="1", OMP_NUM_THREADS="1"):
                 for name, (file, request) in CASES[kind].items():
                     if file:
                         server.load(file)
+                        server.generate(patch="skipping the model")  # which loads it
                     measure = functools.partial(steps, server, request)
                     measure()
                     eager, cells = against_eager({"Shape Cache": measure}, rounds)

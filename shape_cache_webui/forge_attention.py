@@ -1,4 +1,4 @@
-"""Keeps a transformer's attention out of the graph. Torch cannot trace xformers, Sage or Flash.
+"""Keeps attention out of the graph. Torch cannot trace xformers, Sage or Flash.
 
 Each network has the chosen function under one global name. A graph calls whatever has that name when it runs, so
 another backend, or an extension's own, costs no build.
@@ -27,8 +27,6 @@ def stand_in(module: str, name: str, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def caller(target: str) -> Attend:
-    if not target.startswith("'"):  # the path of a UNet's attention, which has its projections too
-        return lambda visit, tensors: visit.block.get_submodule(target)(*tensors, transformer_options=visit.options)
     module, written = read(target)
     arguments, network = arguments_of(written), sys.modules[module]
 

@@ -13,31 +13,19 @@ from shape_cache.blocks import stand_ins, stock
 from shape_cache.blocks.host import Layers
 from shape_cache.blocks.quick import Quick, quick_convolution, quick_linear, quick_weights
 from shape_cache.compiler import Site
-from shape_cache.compiler.modules import CALL_METHODS, has_hooks, is_class_method
-from shape_cache.compiler.opaque import ATTENTION, WEIGHTS, autocast_dtype, opaque
+from shape_cache.compiler.modules import CALL_METHODS
+from shape_cache.compiler.opaque import WEIGHTS
 
 _ALTERED_WEIGHT = ("forge_online_loras", "weight_function", "bias_function", "scale_weight", "add")
 _OPERATIONS = "backend.operations"
 _FETCH = "get_weight_and_bias"
 
 
-class Attention(stand_ins.StandIn):
-    """A UNet's attention, with its projections. It has nothing to fuse, and most of its kinds cannot be traced."""
-
-    def forward(  # type: ignore[override]
-        self, x: Tensor, context: Tensor | None = None, value: None = None, mask: None = None, **_: Any
-    ) -> Tensor:
-        if value is not None or mask is not None:
-            raise TypeError("attention was given a value or a mask")
-        tensors = [x] if context is None else [x, context]
-        return opaque(ATTENTION, self.live_path, tensors, list(x.shape), autocast_dtype(x) or x.dtype)
-
-
 class ForgeLayers(Layers):
     manages_weights = True
 
     def manages(self, layer: nn.Module) -> bool:
-        return type(layer).__module__.startswith(_OPERATIONS) or _is_attention(layer)
+        return type(layer).__module__.startswith(_OPERATIONS)
 
     def described(self, layer: Any) -> nn.Module:
         """A GGUF or 4-bit linear layer keeps its sizes only in its weight."""
@@ -47,8 +35,6 @@ class ForgeLayers(Layers):
         return described
 
     def stand_in(self, layer: nn.Module) -> type[nn.Module]:
-        if _is_attention(layer):
-            return Attention
         kind = super().stand_in(layer)
         if kind not in stand_ins.FUSED or _has_altered_weight(layer) or not _has_stock_code(type(layer)):
             return kind
@@ -57,7 +43,7 @@ class ForgeLayers(Layers):
     def code_of(self, layer: nn.Module) -> list[stock.Place]:
         if _is_plain_product(layer):
             return [*stock.places(type(layer), (*CALL_METHODS, "_conv_forward")), (sys.modules[_OPERATIONS], _FETCH)]
-        is_skipped = stand_ins.layer_kind(layer) in stand_ins.FUSED or _is_attention(layer)
+        is_skipped = stand_ins.layer_kind(layer) in stand_ins.FUSED
         return stock.places(type(layer), CALL_METHODS) if is_skipped else []
 
     def usual_functions(self) -> dict[str, Any]:
@@ -111,11 +97,8 @@ def _is_attention(module: nn.Module) -> bool:
 
 
 def is_patched_attention(module: nn.Module) -> bool:
-    """Such a patch may read what the block adds to the options, or change the number of tokens."""
-    if not _is_attention(module):
-        return False
-    is_own = is_class_method(module, "forward", module.forward) and stock.is_stock(type(module), "forward")
-    return has_hooks(module) or not is_own
+    """A patch on its class may read the block's place in the options, which a trace is not given."""
+    return _is_attention(module) and not stock.is_stock(type(module), "forward")
 
 
 @functools.lru_cache(maxsize=256)

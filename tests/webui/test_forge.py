@@ -96,6 +96,11 @@ class TestFirstStart:
         plain, job = forge.generate(ON), forge.checked(FROZEN, patch="closure", **never)
         assert (relative_error(job.latents, plain.latents) > 1e-3, job.builds) == (True, 0)
 
+    def test_a_patch_on_the_class_of_attention_is_told_its_blocks_place(self, forge):
+        never = {"override_settings": {"shape_cache_warmup_runs": 0}}
+        plain, job = forge.generate(ON, patch="wrapper"), forge.checked(FROZEN, patch="place", **never)
+        assert (relative_error(job.latents, plain.latents) > 1e-3, "a replaced attn1" in job.reasons) == (True, True)
+
     def test_only_a_regions_first_call_goes_the_long_way_and_its_norms_are_in_the_graph(self, forge):
         forge.generate(patch="counting")
         assert forge.request("/probe/calls") == {"the long way": 0, "GroupNorm": 30, "LayerNorm": 24}

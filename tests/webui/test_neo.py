@@ -49,11 +49,13 @@ class TestFirstStart:
             assert (served(plain), served(styled), relative_error(styled.latents, plain.latents) > 1e-3) == (True,) * 3
         assert neo.is_untouched()
 
-    def test_another_attention_is_called_and_costs_no_build(self, neo):
+    @both_models
+    def test_another_attention_is_called_and_costs_no_build(self, neo, model):
         jobs = {}
+        neo.load(f"{model}.safetensors")
         for name in ("flash", "doubled", "pytorch"):
             neo.request(f"/probe/attention/{name}")
-            job = jobs[name] = neo.checked(FROZEN, **CFG["flux"])
+            job = jobs[name] = neo.checked(FROZEN, **CFG[model])
             assert (served(job), job.traces, job.run["in_pieces"]) == (True, 0, False)
         assert relative_error(jobs["doubled"].latents, jobs["pytorch"].latents) > 1e-3
 

@@ -19,12 +19,6 @@ def wrapper(apply_model, arguments):
     return apply_model(arguments["input"], arguments["timestep"], **arguments["c"]) * 0.9
 
 
-def with_a_short_prompt(apply_model, arguments):
-    """So that a step has next to no arithmetic."""
-    given = arguments["c"] | {"c_crossattn": arguments["c"]["c_crossattn"][:, :4].contiguous()}
-    return apply_model(arguments["input"], arguments["timestep"], **given)
-
-
 def failing(apply_model, arguments):
     apply_model(arguments["input"], arguments["timestep"], **arguments["c"])
     raise RuntimeError("the probe fails this generation")
@@ -79,6 +73,22 @@ def replacing_forward(cls, unet):
     unet.set_model_unet_function_wrapper(step)
 
 
+def reading_its_place(unet):
+    """On the class of attention, from the second step on."""
+    from backend.nn.unet import CrossAttention
+
+    steps, original = itertools.count(), CrossAttention.forward
+
+    def forward(attention, x, transformer_options, **given):
+        return original(attention, x, **given) * (30 if transformer_options["block"][0] == "output" else 1)
+
+    def step(apply_model, arguments):
+        with mock.patch.object(CrossAttention, "forward", forward if next(steps) else original):
+            return wrapper(apply_model, arguments)
+
+    unet.set_model_unet_function_wrapper(step)
+
+
 def adapting_behind_a_closure(unet):
     """An image adapter, in blocks whose method an extension has wrapped. No name in their code leads to the patch."""
     from backend.nn.unet import BasicTransformerBlock
@@ -94,9 +104,9 @@ def adapting_behind_a_closure(unet):
 
 
 PATCHES = {
+    "place": reading_its_place,
     "closure": adapting_behind_a_closure,
     "wrapper": lambda unet: unet.set_model_unet_function_wrapper(wrapper),
-    "a short prompt": lambda unet: unet.set_model_unet_function_wrapper(with_a_short_prompt),
     "failing": lambda unet: unet.set_model_unet_function_wrapper(failing),
     "failing between steps": failing_between_steps,
     "skipping the model": lambda unet: unet.set_model_unet_function_wrapper(lambda _, given: given["input"] / 2),

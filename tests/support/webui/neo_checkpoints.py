@@ -1,4 +1,4 @@
-"""Writes small SDXL, Flux and Wan checkpoints and LoRAs, with random weights.
+"""Writes small SDXL, Flux and Wan checkpoints and LoRAs, with random weights. `deep` is for the benchmark.
 
 Neo takes the sizes of text encoders and VAEs from its folder of configurations, so a copy of that gets small ones.
 """
@@ -8,7 +8,7 @@ import shutil
 import sys
 from pathlib import Path
 
-models = Path(sys.argv[1])
+models, IS_DEEP = Path(sys.argv[1]), "deep" in sys.argv[2:]
 sys.argv[1:] = ["--cpu"]
 sys.path[:1] = [".", "modules_forge/packages"]
 
@@ -68,6 +68,9 @@ def write_sdxl():
     levels = {"num_res_blocks": [1, 1], "channel_mult": [1, 1], "transformer_depth": [0, 2]}
     attention = {"use_spatial_transformer": True, "use_linear_in_transformer": True, "num_head_channels": 64}
     attention |= {"transformer_depth_output": [0, 0, 2, 2], "transformer_depth_middle": 10, "context_dim": 2048}
+    if IS_DEEP:
+        levels = {"num_res_blocks": [2] * 3, "channel_mult": [1] * 3, "transformer_depth": [0, 0, 2, 2, 10, 10]}
+        attention |= {"transformer_depth_output": [0] * 3 + [2] * 3 + [10] * 3, "context_dim": TEXT_WIDTH}
     model = unet.IntegratedUNet2DConditionModel(
         4, 64, 4, num_classes="sequential", adm_in_channels=2816, **levels, **attention
     )
@@ -79,8 +82,9 @@ def write_sdxl():
 def write_flux():
     sizes = {"in_channels": 16, "out_channels": 16, "vec_in_dim": 768, "context_in_dim": TEXT_WIDTH, "patch_size": 2}
     sizes |= {"hidden_size": 128, "num_heads": 1, "mlp_ratio": 4.0, "axes_dim": [16, 56, 56], "theta": 10000}
+    depth = 19 if IS_DEEP else 4
     model = flux.IntegratedFluxTransformer2DModel(
-        **sizes, depth=4, depth_single_blocks=8, qkv_bias=True, guidance_embed=True
+        **sizes, depth=depth, depth_single_blocks=2 * depth, qkv_bias=True, guidance_embed=True
     )
     parts = {
         "text_encoder/clip_l": clip_weights("", f"{FLUX}/text_encoder"),

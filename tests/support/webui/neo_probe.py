@@ -1,32 +1,17 @@
-"""Lets Neo load the small checkpoints, choose its attention as a GPU would, and time its model calls."""
+"""Lets Neo load the small checkpoints and choose its attention as a GPU would."""
 
 import os
 import sys
-import time
 from pathlib import Path
 
 from backend import attention, loader
-from backend.modules.k_model import KModel
 from huggingface_guess import model_list
 from modules import images, paths, script_callbacks
 
 loader.HF = os.fspath(Path(paths.models_path, "configurations"))
-for size in ("model_channels", "transformer_depth"):
+for size in ("model_channels", "transformer_depth", "context_dim"):
     model_list.SDXL.unet_config.pop(size, None)
 model_list.WAN21_T2V.unet_extra_config = {"text_dim": 64}
-seconds, apply_model = [], KModel.apply_model
-
-
-def timed(*args, **kwargs):
-    start = time.thread_time()
-    result = apply_model(*args, **kwargs)
-    seconds.append(time.thread_time() - start)
-    return result
-
-
-def take_seconds():
-    taken, seconds[:] = seconds.copy(), []
-    return taken
 
 
 def choose_attention(name):
@@ -38,12 +23,10 @@ def choose_attention(name):
 
 ATTENTIONS = {name: getattr(attention, f"attention_{name}") for name in ("pytorch", "xformers", "flash")}
 ATTENTIONS["doubled"] = lambda *args, **kwargs: attention.attention_pytorch(*args, **kwargs) * 2
-KModel.apply_model = timed
 images.save_video = lambda *_, **__: None  # which needs ffmpeg
 
 
 def add_routes(_, app):
-    app.add_api_route("/probe/seconds", take_seconds)
     app.add_api_route("/probe/attention/{name}", choose_attention)
 
 

@@ -17,6 +17,9 @@ levels = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["Up
 vae = diffusers.AutoencoderKL(**levels, block_out_channels=[32] * 4, sample_size=512)
 levels = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["CrossAttnUpBlock2D"]}
 sizes = {"block_out_channels": [WIDTH], "layers_per_block": 1, "cross_attention_dim": WIDTH, "sample_size": 64}
+if "deep" in sys.argv[2:]:  # for the benchmark: SD1.5's levels
+    levels = {}
+    sizes |= {"block_out_channels": [WIDTH] * 4, "layers_per_block": 2}
 unet = diffusers.UNet2DConditionModel(**levels, **sizes)
 scheduler = diffusers.DDIMScheduler.from_pretrained("configs/sd15/scheduler")
 pipeline = diffusers.StableDiffusionPipeline(vae, encoder, tokenizer, unet, scheduler, None, None, None, False)

@@ -1,13 +1,11 @@
 """Another extension, for the tests: it shows latents and counts of work, and stops a generation on request."""
 
-import time
-
 import gradio
 import torch
 from counting import counts
 from modules import script_callbacks, scripts, shared
 
-latents, seconds, hooks = [], [], []
+latents, hooks = [], []
 torch._dynamo.utils.reset_frame_count = lambda: None  # SD.Next would clear the counts after each generation
 
 
@@ -22,11 +20,7 @@ class Probe(scripts.Script):
         return [gradio.Textbox("", visible=False)]
 
     def process_batch(self, p, patch, **_):
-        def before(*_):
-            seconds.append(time.thread_time())
-
         def after(_, __, result):
-            seconds[-1] = time.thread_time() - seconds[-1]
             latents[:] = result[0].tolist()  # the last step's prediction, which all earlier ones have led to
             shared.state.interrupted |= patch == "interrupting"
             shared.state.skipped |= patch == "skipping"
@@ -35,8 +29,7 @@ class Probe(scripts.Script):
             hooks.pop().remove()
         latents.clear()
         torch.manual_seed(0)
-        unet = shared.sd_model.unet
-        hooks.extend([unet.register_forward_pre_hook(before), unet.register_forward_hook(after)])
+        hooks.append(shared.sd_model.unet.register_forward_hook(after))
 
 
 def state():
@@ -45,15 +38,9 @@ def state():
     return {"models": 1, "patched": patched}
 
 
-def take_seconds():
-    taken, seconds[:] = seconds.copy(), []
-    return taken
-
-
 def add_routes(_, app):
     app.add_api_route("/probe/counts", counts)
     app.add_api_route("/probe/latents", lambda: latents)
-    app.add_api_route("/probe/seconds", take_seconds)
     app.add_api_route("/probe/loaded", lambda: shared.sd_loaded and not shared.state.job)
     app.add_api_route("/probe/state", state)
 

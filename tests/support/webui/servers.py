@@ -45,16 +45,19 @@ class Generation(Outcome):
 class WebUI(Loopback):
     patience, ready = 100, "/probe/counts"
 
-    def __init__(self, home, python, folder):
+    def __init__(self, home, python, folder, *kinds):
         self.home, self.python, self.folder, self.models = home, python, folder, folder / "models"
         self.store = folder / "cache" / "shape-cache"
         for part in ("javascript", "scripts", "shape_cache", "shape_cache_webui"):
             shutil.copytree(ROOT / part, folder / "extensions" / "shape-cache" / part)
-        (probe := folder / "extensions" / "the-probe" / "scripts").mkdir(parents=True)
+        self.probe = probe = folder / "extensions" / "the-probe" / "scripts"
+        probe.mkdir(parents=True)
         for name in self.probes:
             shutil.copy(HERE / name, probe)
         shutil.copy(HERE.parent / "probe_pack" / "counting.py", probe.parent)
-        subprocess.run([python, HERE / self.checkpoints, self.models], cwd=home, env=os.environ | _OFFLINE, check=True)
+        subprocess.run(
+            [python, HERE / self.checkpoints, self.models, *kinds], cwd=home, env=os.environ | _OFFLINE, check=True
+        )
         (folder / "config.json").write_text(json.dumps(self.config()))
 
     @classmethod
