@@ -61,26 +61,35 @@ class ShapeCacheScript(scripts.Script):
         _extension.end(succeeded=False)
         options.keep_store(p.override_settings)
 
-    def process_batch(self, p: Any, *args: Any, **_: Any) -> None:
+    def process_batch(self, p: Any, enable: Any = None, *toggles: Any, **_: Any) -> None:
         """Forge has a later hook, by which another script may have compiled the model."""
         if not hasattr(scripts.Script, "process_before_every_sampling"):
-            self.process_before_every_sampling(p, *args)
+            self.process_before_every_sampling(p, enable, *toggles)
+        elif enable is True:  # it saves what the paste button reads before that hook
+            _note(p, _chosen(toggles))
 
     def process_before_every_sampling(self, p: Any, enable: Any = None, *toggles: Any, **_: Any) -> None:
         """A hires pass may have a checkpoint of its own."""
         for name in _PARAMETERS:
             p.extra_generation_params.pop(name, None)
-        if enable is not False and enable is not None:
-            # SD.Next passes on as many arguments as a request has.
-            chosen = {name: getattr(Settings, name) for name in _TOGGLES} | dict(zip(_TOGGLES, toggles, strict=False))
-            if _extension.sample(shared.sd_model, enable, chosen | options.run_settings()):
-                p.extra_generation_params.update(zip(_PARAMETERS, (True, *chosen.values()), strict=True))
-                _end_at_close(p)
+        is_asked, chosen = enable is not False and enable is not None, _chosen(toggles)
+        if is_asked and _extension.sample(shared.sd_model, enable, chosen | options.run_settings()):
+            _note(p, chosen)
+            _end_at_close(p)
 
     def postprocess(self, p: Any, processed: Any, *_: Any) -> None:
         if runs := _extension.end(succeeded=not shared.state.interrupted, cancelled=True):
             # For the API's `info`. In a new dict, or a script that goes on with `p` would write it into images.
             processed.extra_generation_params = {**p.extra_generation_params, f"{_TITLE} runs": runs}
+
+
+def _chosen(toggles: tuple[Any, ...]) -> dict[str, Any]:
+    """SD.Next passes on as many arguments as a request has."""
+    return {name: getattr(Settings, name) for name in _TOGGLES} | dict(zip(_TOGGLES, toggles, strict=False))
+
+
+def _note(p: Any, chosen: dict[str, Any]) -> None:
+    p.extra_generation_params.update(zip(_PARAMETERS, (True, *chosen.values()), strict=True))
 
 
 def end_unfinished(p: Any) -> None:
