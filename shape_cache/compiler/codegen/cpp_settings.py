@@ -60,8 +60,10 @@ def _fit_for_clang(get: Callable[[str], tuple[list[str], ...]], compiler: str) -
         return get(compiler)
     # Clang's threads are those of its own library. GCC's takes each for thread 0, so a sum would lose their parts.
     flags, *others = ([item for item in items if item != "gomp"] for items in get(compiler))
-    # Else it refuses its precompiled header for good, once torch has been installed again.
-    return [*flags, "fpch-validate-input-files-content"], *others
+    # It refuses a precompiled header for good once the files in it have new dates, unless it is told to read them.
+    # Even then it forgets their `#pragma once`, which torch's have, so each install of torch gets a header of its own.
+    installed = Path(torch.__file__).stat().st_mtime_ns
+    return [*flags, "fpch-validate-input-files-content", f"DTORCH_INSTALLED_AT={installed}"], *others
 
 
 def _with_quoted_folders(run: Callable[..., None], command: str, *args: Any, **kwargs: Any) -> None:

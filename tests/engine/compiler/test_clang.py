@@ -3,6 +3,7 @@ import shutil
 import subprocess
 
 import pytest
+import torch
 from torch._inductor import cpp_builder
 
 from shape_cache.compiler.codegen.cpp_settings import portable_cpp
@@ -22,3 +23,15 @@ def test_a_precompiled_header_outlives_a_new_install_of_the_same_files(tmp_path,
     assert compiles("-x", "c++-header", "all.h", "-o", "all.h.pch")
     os.utime(tmp_path / "torch.h", (1, 1))
     assert compiles("-include", "all.h", "kernel.cpp")
+
+
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs Clang")
+def test_each_install_of_torch_has_its_own_flags_which_name_the_precompiled_header(tmp_path, monkeypatch):
+    def flags(installed):
+        os.utime(torch.__file__, (installed, installed))
+        return cpp_builder._get_openmp_args("clang++")[0]
+
+    (tmp_path / "__init__.py").touch()
+    with portable_cpp(), monkeypatch.context() as patch:
+        patch.setattr(torch, "__file__", str(tmp_path / "__init__.py"))
+        assert flags(1) == flags(1) != flags(2)
