@@ -70,13 +70,15 @@ def gains_of(toy):
 
 def test_a_few_short_jobs_tell_the_gain_and_it_outlasts_a_restart(warm_store, costs, monkeypatch):
     monkeypatch.setattr(meter, "time", stopwatch.time)  # so that no restore counts as a wait
+    (notes,) = warm_store.glob("*/model.json")
+    notes.unlink()  # which has the real time that its build was waited for
     costs.compiled, costs.eager = itertools.cycle([10.0, 14.0, 11.0]).__next__, 20.0
     toy = Compiled(warm_store, verify=False)
     assert gains_of(toy) == ("Its speed is measured during the first compiled jobs.", None)
     runs = [job(toy, steps=2) for _ in range(4)]
     assert [run["gain"] is not None for run in runs] == [False, True, True, True]
     assert (runs[-1]["gain"], runs[-1]["speed_range"]) == ("1.5x to 1.8x as fast as uncompiled", [1.49, 1.82])
-    words = "Last measured: 1.5x to 1.8x as fast as uncompiled.", "Time saved so far: about 1 min."  # of 66 s
+    words = "Last measured: 1.5x to 1.8x as fast as uncompiled.", "Time saved so far: about 1 min."  # 72 s, of 48 to 80
     assert [gains_of(toy), gains_of(Compiled(warm_store))] == [words] * 2
 
 
