@@ -140,3 +140,9 @@ def test_torchs_private_api_is_used_in_one_package():
         if re.search(r"\btorch\._[a-zA-Z]", path.read_text(encoding="utf-8"))
     }
     assert users == {"compiler"}
+
+
+@pytest.mark.parametrize("name", ["image", "video"])
+def test_a_template_says_that_its_model_is_built_in_the_background(name):
+    text = (ROOT / "example_workflows" / f"Shape Cache {name}.json").read_text(encoding="utf-8")
+    assert ("built in the background" in text, "wait" in text) == (True, False)
