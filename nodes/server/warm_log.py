@@ -45,10 +45,8 @@ class WarmLog:
         """The `with` block adds to `results`."""
         warm_up = WarmUp(job.origin.get("prompt_id"), lists, entries)
         self._lists[job.origin.get("workflow_id"), node_id, digest(sorted(lists.items()))] = warm_up
-        state, before = (
-            "failed",
-            {bucket: bucket.hits for model in self._caches.all() for bucket in model.live_buckets()},
-        )
+        before = {bucket: bucket.hits for model in self._caches.all() for bucket in model.live_buckets()}
+        state = "failed"
         try:
             yield warm_up
             state = "finished"
