@@ -22,6 +22,7 @@ from ..cache.tally import Measured
 from ..timing.gains import Gain, Saving
 from ..timing.pacing import Case, Pace
 from ..timing.stopwatch import Stopwatch
+from .misses import MissRecord
 from .record import Activity, RunRecord
 
 log = logging.getLogger("shape_cache")
@@ -126,6 +127,14 @@ class Meter:
             self._record.eager_calls += calls
         if call := self.current():
             call.eager += calls
+
+    def count_declined(self, call: ModelCall, miss: MissRecord) -> None:
+        """One more block call that runs eagerly because that is faster."""
+        with self._lock:
+            self._record.eager_calls += 1
+            miss.calls += 1
+        call.eager += 1
+        call.was_eager_by_choice = True
 
     def count_timed(self, call: ModelCall) -> None:
         """A block call that ran eagerly only in order to be timed."""

@@ -52,6 +52,10 @@ class MissLog:
         self.last = f"{name} ran uncompiled: {miss}"
         self._record.note(f"{self.last}.")
 
+    def record_of(self, name: str, detail: str) -> MissRecord | None:
+        """That of a call which has just run eagerly for this reason, unless the run has too many."""
+        return self._known.get((name, "eager", detail, self._meter.workload))
+
     def built_again(self, region: Region, call: Call, why: str, steps: Sequence[Step]) -> None:
         """Before the new bucket joins the region."""
         self._record.note(f"{region.name} was built again: {why}.")

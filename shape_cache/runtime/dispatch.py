@@ -21,7 +21,7 @@ from .around import Around
 from .building import build
 from .long_way import run_live
 from .ordering import enclosing
-from .paced import IN_PIECES, is_settled, note_served_in_pieces, paced
+from .paced import IN_PIECES, decline, is_settled, note_served_in_pieces, paced
 from .quick_way import take_lane
 from .restoring import restore
 from .run import Run
@@ -41,8 +41,11 @@ def dispatch(
 
     `eager` is given for a piece, and runs in the place of its `forward`. A piece that is Obstructed raises that.
     """
-    around = run.arounds.get(_kind_of_call(run, block, args, kwargs)) if run.arounds and not eager else None
     step = run.meter.current()
+    if run.declined and step and (miss := run.declined.get((block, step.case, place_of(plan.id, args, kwargs)))):
+        run.meter.count_declined(step, miss)
+        return forward(*args, **kwargs)
+    around = run.arounds.get(_kind_of_call(run, block, args, kwargs)) if run.arounds and not eager else None
     id = plan.id + IN_PIECES if around else plan.id
     pace = step.case.paces.get(place_of(id, args, kwargs)) if step and (around or not objection) else None
     if around:
@@ -54,6 +57,9 @@ def dispatch(
     compiled = step.compiled
     if is_settled(run, step, pace):
         result = usual()
+    elif verdict := pace.verdict:
+        decline(run, plan, block, step, verdict, args, kwargs)
+        result = forward(*args, **kwargs)
     else:
         result = paced(run, plan, block, step, pace, usual, lambda: forward(*args, **kwargs))
     run.meter.paced[pace] += step.compiled - compiled

@@ -13,7 +13,7 @@ from ..cache.region import Bucket, Region
 from ..errors import Miss
 from ..reporting.meter import ModelCall
 from ..timing.gains import Gain
-from ..timing.pacing import Pace, place_of
+from ..timing.pacing import Pace, Verdict, place_of
 from ..timing.stopwatch import Stopwatch
 from ..util.digest import digest
 from .ordering import enclosing
@@ -67,6 +67,16 @@ def is_settled(run: Run, step: ModelCall, pace: Pace) -> bool:
     return bool(verdict and not verdict.is_slower) or step.case.needs_compiling or not run.may_choose_eager
 
 
+def decline(
+    run: Run, plan: RegionPlan, block: nn.Module, step: ModelCall, verdict: Verdict, args: Any, kwargs: dict[str, Any]
+) -> None:
+    """For a call that is slower compiled. Such blocks are small, so the next one like it is only counted."""
+    step.was_eager_by_choice = True
+    reason = f"it is faster that way on this machine (compiled, it was {Gain(verdict.compiled, verdict.saving)})"
+    run.misses.missed(plan.name, Miss(reason))
+    run.declined[block, step.case, place_of(plan.id, args, kwargs)] = run.misses.record_of(plan.name, reason)
+
+
 def paced(
     run: Run,
     plan: RegionPlan,
@@ -76,13 +86,7 @@ def paced(
     usual: Callable[[], Any],
     eager: Callable[[], Any],
 ) -> Any:
-    """For a region that has no verdict yet, or a bad one. `usual` uses a bucket if it can."""
-    verdict = pace.verdict
-    if verdict and verdict.is_slower:
-        step.was_eager_by_choice = True
-        reason = f"it is faster that way on this machine (compiled, it was {Gain(verdict.compiled, verdict.saving)})"
-        run.misses.missed(plan.name, Miss(reason))
-        return eager()
+    """For a region that has no verdict yet. `usual` uses a bucket if it can."""
     is_quiet = step.is_timed and step.case.calls > 0 and not run.model.ledger.is_waiting  # else a worker is building
     is_compiled = pace.next_is_compiled() if is_quiet else None
     if is_compiled is None:

@@ -112,9 +112,7 @@ def keeping_watches(run: Run, watched: Watched) -> Iterator[None]:
         watched.clear()
         lanes = (lane for lanes in run.lanes.values() for lane in lanes)
         watched.update({lane.shortcut: lane.blocks for lane in lanes if not is_piece(next(iter(lane.blocks), None))})
-        run.arounds.clear()
-        run.objections.clear()
-        run.lanes.clear()  # the host may want to free the blocks before the job ends
+        run.release_blocks()  # the host may want to free the blocks before the job ends
 
 
 def watch_ahead(lanes: list[Lane], block: nn.Module) -> None:

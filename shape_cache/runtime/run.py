@@ -22,6 +22,7 @@ from ..errors import Frozen, Miss
 from ..kernels.packed import Unpacker
 from ..reporting.meter import Meter
 from ..reporting.miss_log import MissLog
+from ..reporting.misses import MissRecord
 from ..reporting.record import RunRecord
 from ..settings import ANY_SIZE, Policy
 from ..warm_list import Entry
@@ -45,6 +46,7 @@ class Run:
         self.lanes: dict[str, list[Lane]] = {}  # by the region's id
         self.arounds: dict[Hashable, Any] = {}  # by block and kind of call, those that run in pieces
         self.objections: dict[Hashable, Miss | None] = {}  # what its host has found against blocks in this pass
+        self.declined: dict[Hashable, MissRecord | None] = {}  # by block, case and place, calls that are faster eagerly
         self.watched = Watched()  # by an earlier pass, until a lane takes them
         self.may_choose_eager = not warming and self.settings.on_miss == "eager"
         self.counts = True  # towards `warmup_runs`
@@ -122,9 +124,15 @@ class Run:
     def compile_from_now_on(self) -> None:
         """For a job that does not fit uncompiled. It waits for its builds, or takes those that have come."""
         self._must_compile = True
+        self.declined.clear()
         self.store.catch_up()
         self.setbacks.forget_misses()
         self.record.note("The job ran out of memory uncompiled, so its step was run again, compiled.")
+
+    def release_blocks(self) -> None:
+        """Forgets all that holds a block."""
+        for table in (self.lanes, self.arounds, self.objections, self.declined):
+            table.clear()
 
     def end(self, *, succeeded: bool, counted: set[Hashable]) -> None:
         """`counted` is shared by a job's runs: nodes with the same model hash and policy count it once."""
@@ -141,8 +149,7 @@ class Run:
                 "none of its blocks was called" if self.model.plan.regions else "it has no part that a graph can take"
             )
             record.note(f"Nothing was compiled: {idle}.")
-        self.lanes.clear()
-        self.arounds.clear()
+        self.release_blocks()
         self.meter.read_clocks()
         for bucket in () if succeeded else self.model.live_buckets():
             if bucket.unsaved and bucket not in self.setbacks.failed_buckets:  # it ended between a build and its use

@@ -96,7 +96,7 @@ class Pace:
         return Verdict(*medians, self.elements, False, time.time(), saved[rank], saved[-1 - rank], len(saved))
 
 
-@dataclass
+@dataclass(eq=False)
 class Case:
     """Model calls that are alike in all that bears on their time."""
 

@@ -5,6 +5,7 @@ from support.versions import batch_like_1
 from support.workflows import compile_node, lora, submit_checked, waiting_node, workflow
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.gpu]
+NATIVE_SWAP = dict.fromkeys(("offload_img_emb", "offload_txt_emb", "use_non_blocking"), False)
 
 
 @pytest.mark.parametrize(("flag", "bound"), [("--bf16-unet", 2e-2), ("--fp16-unet", 2e-3)])
@@ -35,3 +36,23 @@ def test_the_worker_builds_and_tunes_for_the_gpu(install):
         server.wait_for_builds()
         job = submit_checked(server, workflow("flux", node, size=(512, 384)), 2e-2)
         assert (job.compiled, job.reasons, server.request("/probe/counts")["builds"]) == (True, "", 0)
+
+
+@pytest.mark.parametrize(
+    ("pack", "node", "setting", "others", "flags"),
+    [
+        ("ComfyUI-JITBlockSwap", "BlockSwap", "blocks_to_swap", {"pin_memory": True}, ["--disable-dynamic-vram"]),
+        ("ComfyUI_NativeBlockSwap", "nativeWanVideoBlockSwap", "blocks_to_swap", NATIVE_SWAP, []),
+        ("ComfyUI_UniBlockSwap", "UniBlockSwap", "num_blocks", {}, []),
+    ],
+    ids=["a wrapped forward", "blocks left in main memory", "a list of its own"],
+)
+def test_block_swap_stays_compiled_for_any_number_of_blocks(install, comfyui, pack, node, setting, others, flags):
+    if not (folder := comfyui / "custom_nodes" / pack).is_dir():
+        pytest.skip(f"Block swap was NOT tested: this ComfyUI has no custom_nodes/{pack}.")
+    with install(peers=[folder]).running(["--fp16-unet", *flags]) as server:
+        first, later = (
+            submit_checked(server, workflow("wan", lora("wan"), (node, {setting: count, **others}), ours, **edit), 2e-3)
+            for count, ours, edit in ((1, waiting_node(), {}), (2, compile_node(), {"size": (384, 256)}))
+        )
+    assert (first.compiled, later.compiled, later.builds) == (True, True, 0), (first.reasons, later.reasons)

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import sys
 import time
 import types
 
@@ -89,7 +90,7 @@ def test_a_region_that_is_slower_compiled_runs_eagerly_for_a_week_unless_the_job
     first = job(Compiled(warm_store))
     assert calls(first) == (2 + PAIRS_IF_SLOWER, PAIRS_IF_SLOWER, 22 - 2 * PAIRS_IF_SLOWER)
     again = job(Compiled(warm_store))
-    assert calls(again) == (1, 0, 23)
+    assert (calls(again), [miss["calls"] for miss in again["misses"]]) == ((1, 0, 23), [23])
     assert again["reasons"][-1] == (
         "Block ran uncompiled: it is faster that way on this machine "
         "(compiled, it was about 1.2x slower than uncompiled)."
@@ -99,6 +100,29 @@ def test_a_region_that_is_slower_compiled_runs_eagerly_for_a_week_unless_the_job
     monkeypatch.setattr(pacing, "time", types.SimpleNamespace(time=lambda: later))
     costs.compiled = 1.0
     assert calls(job(Compiled(warm_store))) == (24 - PAIRS, PAIRS, 0)
+
+
+def test_a_block_that_has_lost_its_timing_costs_a_few_python_calls(warm_store, costs):
+    def python_calls(model):
+        counted, inputs = itertools.count(), toy_inputs()
+        sys.setprofile(lambda frame, event, _: event == "call" and next(counted))
+        try:
+            model(*inputs)
+        finally:
+            sys.setprofile(None)
+        return next(counted)
+
+    costs.compiled, extra = 2.5, []
+    for depth in (2, 12):
+        model = Toy()
+        model.stack.extend(Block() for _ in range(depth - 2))
+        toy = Compiled(warm_store, model)
+        with toy.handle.run(), torch.no_grad():
+            for _ in range(12):
+                toy()
+            extra.append(python_calls(toy.model) - python_calls(toy.eager))
+        assert "it is faster that way" in toy.handle.report()["runs"][-1]["summary"]
+    assert (extra[1] - extra[0]) / 10 <= 12
 
 
 class InTwoPieces(Block):
