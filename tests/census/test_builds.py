@@ -5,7 +5,7 @@ import json
 import pytest
 from support.workflows import Graph, compile_node, kjnode, seeds, submit_checked, waiting_node
 
-pytestmark = pytest.mark.comfyui
+pytestmark = [pytest.mark.comfyui, pytest.mark.vectorised]
 LATER = [2, 16, 20, 4, 18, 3.0]  # batch, height, width, frames, tokens and guidance
 LTX = "LTXAVModel", "LTX-2 from an image"
 

@@ -26,6 +26,7 @@ def test_other_frame_counts(warm, frames):
     assert (job.builds, job.compiled) == (0, True)
 
 
+@pytest.mark.vectorised
 def test_layers_and_attention_run_under_the_callers_autocast(warm):
     job = submit_checked(warm, workflow("wan", waiting_node(), ("Autocast", {"strength": 1.0})), bound=2e-2)
     assert (job.builds, job.compiled) == (1, True)

@@ -4,7 +4,7 @@ import pytest
 from support.versions import BACKED, batch_like_1
 from support.workflows import compile_node, family_jobs, small, submit_checked, waiting_node, with_and_without, workflow
 
-pytestmark = pytest.mark.comfyui
+pytestmark = [pytest.mark.comfyui, pytest.mark.vectorised]
 REGIONS = {
     "SD1.5 of one width": 3,
     "SDXL of one width": 3,

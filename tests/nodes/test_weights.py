@@ -4,7 +4,7 @@ import pytest
 from support import relative_error
 from support.workflows import compile_node, lora, submit_checked, with_and_without, workflow
 
-pytestmark = pytest.mark.comfyui
+pytestmark = [pytest.mark.comfyui, pytest.mark.vectorised]
 SMALL = {"size": (64, 64), "tokens": 16}
 both_models = pytest.mark.parametrize("model", ["flux", "wan"])
 

@@ -30,14 +30,16 @@ expect.set_options(timeout=_PATIENCE_MS)
 
 def find_chromium():
     """`CHROMIUM_PATH`, else one on the path. None if there is none."""
-    names = [os.environ.get("CHROMIUM_PATH") or "chromium", "chromium-browser", "google-chrome"]
+    names = [os.environ.get("CHROMIUM_PATH") or "chromium-headless-shell", "chromium", "chromium-browser"]
+    names.append("google-chrome")
     return next(filter(None, map(shutil.which, names)), None)
 
 
 @contextlib.contextmanager
 def chromium():
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=find_chromium(), args=_FLAGS)
+        own_allocator = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+        yield playwright.chromium.launch(executable_path=find_chromium(), args=_FLAGS, env=own_allocator)
 
 
 class FrontEnd:

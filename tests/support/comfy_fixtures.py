@@ -7,7 +7,7 @@ import pytest
 
 from .comfy_server import Server, write_checkpoints
 from .hosts import find_comfyui
-from .speed import VECTORISED
+from .speed import choose_kernels
 from .versions import BACKED
 from .workflows import EDITING_TRACE, ONE_SIZE, submit_checked, waiting_node, workflow
 
@@ -40,14 +40,23 @@ def install(comfyui, tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(install):
     """One server for all tests that need no restart, so that they share its builds."""
-    with install().running(**VECTORISED) as running:
+    with install().running() as running:
         yield running
+
+
+@pytest.fixture(autouse=True)
+def _kernels_of_the_server(request):
+    if "server" in request.fixturenames:
+        choose_kernels(
+            vectorised=bool(request.node.get_closest_marker("vectorised")), server=request.getfixturevalue("server")
+        )
 
 
 @pytest.fixture(scope="session")
 def cold_jobs(server):
     """The first job of each model, which waits for its builds. After them both models are warm."""
     jobs = {}
+    choose_kernels(vectorised=True, server=server)
     for model in ("flux", "wan"):
         jobs[model] = submit_checked(server, workflow(model, waiting_node(), **EDITING_TRACE[0]))
         if BACKED:

@@ -39,6 +39,10 @@ if "server" in sys.modules:
         async def _answer(request, read=read):
             return web.json_response(read())
 
+    @PromptServer.instance.routes.post("/probe/kernels")
+    async def _take_kernels(request):
+        return web.json_response(state.take_kernels(await request.json()))
+
     @PromptServer.instance.routes.get("/probe/ended/{id}")
     async def _has_ended(request):
         """It waits for a few seconds. Asking for the history again and again would slow the job down."""

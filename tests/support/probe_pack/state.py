@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import os
 import weakref
 
 import torch
@@ -35,6 +36,15 @@ class WatchControlNet(Node):
         _watched.add(control_net.control_model)
         _holders.add(control_net)
         return (control_net,)
+
+
+def take_kernels(environment):
+    """Inductor reads it only when it is imported. Its settings are each thread's own, so the defaults are changed."""
+    from torch._inductor import config
+
+    os.environ.update(environment)
+    config._config["cpp.vec_isa_ok"].default = True
+    config._config["cpp.simdlen"].default = None if environment["TORCHINDUCTOR_VEC_ISA_OK"] == "1" else 1
 
 
 def torch_settings():
@@ -79,6 +89,7 @@ def memory():
     gc.collect()
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL("libc.so.6").malloc_trim(0)  # or memory that is free would count as resident
+        ctypes.CDLL(None).mallctl(b"arena.4096.purge", None, None, None, 0)  # all of jemalloc's arenas
     objects = gc.get_objects()
     tensors = [item for item in objects if issubclass(type(item), torch.Tensor) and type(item) is not FakeTensor]
     return {

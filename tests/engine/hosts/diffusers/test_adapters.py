@@ -1,6 +1,7 @@
 """What a pipeline ran earlier, and how strong an adapter is, do not decide what is compiled."""
 
 import diffusers
+import pytest
 import torch
 from diffusers.models.attention_processor import AttnProcessor2_0, IPAdapterAttnProcessor2_0
 from diffusers.models.embeddings import ImageProjection, MultiIPAdapterImageProjection
@@ -44,6 +45,7 @@ def with_pag():
     return diffusers.StableDiffusionPAGPipeline(**stable_diffusion().components, requires_safety_checker=False)
 
 
+@pytest.mark.graph_backend
 def test_pag_compiles_after_a_plain_call_and_after_an_untraceable_processor(store):
     pair = Paired(store, with_pag)
     assert pair(**SMALL, pag_scale=0.0).compiled

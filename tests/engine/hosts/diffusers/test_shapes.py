@@ -20,6 +20,7 @@ def test_auraflow_declares_no_blocks_and_a_wide_image_follows_a_square_one_with_
     assert (square.builds, square.compiled, wide.builds, wide.compiled) == (2, True, 0, True)
 
 
+@pytest.mark.graph_backend
 def test_auraflow_as_a_whole_with_duck_shapes_is_built_again_and_names_the_tied_sizes(store):
     pair = Paired(store, auraflow, duck_shape=True, scope="whole")
     square, wide = pair(**SQUARE), pair(**WIDE)
@@ -46,6 +47,7 @@ def test_animatediff_has_one_warm_up_for_all_frame_counts_and_for_guidance(store
     assert [(job.compiled, job.builds) for job in later] == [(True, 0)] * 3
 
 
+@pytest.mark.graph_backend
 def test_animatediff_with_exact_shapes_builds_each_once_and_frozen_runs_a_new_one_eagerly(store):
     pair = Paired(store, animatediff, **STATIC)
     jobs = [video(pair, *shape) for shape in (*VIDEOS[:3], VIDEOS[1])]
