@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import warnings
@@ -54,6 +55,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("server" if item.get_closest_marker("comfyui") else item.path.stem))
     items.sort(key=lambda item: item.path.parent.name not in ("nodes", "web", "tests", "diffusers", "webui"))
     items.sort(key=lambda item: item.get_closest_marker("xdist_group").args != ("server",))
+    gc.collect()
+    gc.freeze()  # all that has been imported, which each later collection would walk
 
 
 def pytest_runtest_setup(item):

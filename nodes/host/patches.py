@@ -8,6 +8,7 @@ from comfy.patcher_extension import WrappersMP
 from torch import nn
 
 from ...shape_cache.blocks.patches import Finding, described, listed_in, named_by_block
+from ...shape_cache.blocks.wrappers import is_wrapper
 from ..attention.calls import OVERRIDE
 from ..quirks import attention_patches
 from .layers import LAYERS
@@ -30,9 +31,11 @@ def inside_model(_: nn.Module, options: Any) -> list[Finding]:
 
 
 def object_patches(patcher: Any, model: nn.Module, path: str) -> list[Finding]:
-    """What the patcher has swapped in the block at `path` of its diffusion model, managed layers apart."""
+    """What the patcher has swapped in the block at `path` of its diffusion model, managed layers and wrappers apart."""
     prefix, found = ".".join(filter(None, ("diffusion_model", path))) + ".", []
     for key, value in getattr(patcher, "object_patches", {}).items():
+        if key == f"{prefix}forward" and is_wrapper(model.get_submodule(path), value):
+            continue
         if key.startswith(prefix) and not _concerns_a_layer(model, key.split(".")[1:]):
             words = f"an object patch on {key.removeprefix(prefix)}"
             found.append(

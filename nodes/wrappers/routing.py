@@ -10,8 +10,9 @@ from typing import Any
 from torch import nn
 
 from ...shape_cache.blocks.discovery import RegionPlan
-from ...shape_cache.blocks.interception import Route, routed
+from ...shape_cache.blocks.interception import routed
 from ...shape_cache.blocks.patches import obstruction
+from ...shape_cache.blocks.wrappers import Route
 from ...shape_cache.compiler.modules import uncompiled_part
 from ...shape_cache.errors import Miss
 from ...shape_cache.runtime.dispatch import dispatch

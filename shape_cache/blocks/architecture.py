@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from ..compiler.identity import module_name
 from ..util.digest import code_digest, digest, nested_code
 from .host import Layers
 from .stand_ins import layer_kind
@@ -80,7 +81,14 @@ def _structure(module: nn.Module, layers: Layers) -> Any:
         return [kind.__name__, [repr(getattr(module, name, None)) for name in kind.sizes]]
     # Not the class's module: ComfyUI names a pack's modules after the folder it is installed in.
     shapes = [(name, list(weight.shape)) for name, weight in module.named_parameters(recurse=False)]
-    return [type(module).__qualname__, shapes]
+    return [_class_of(module).__qualname__, shapes]
+
+
+def _class_of(module: nn.Module) -> type:
+    """A pack may put the blocks into a list of its own, which loads them in turn. That is load state too."""
+    cls = type(module)
+    is_list = issubclass(cls, nn.ModuleList) and cls.forward is nn.ModuleList.forward
+    return nn.ModuleList if is_list and module_name(cls.__module__).startswith("/") else cls
 
 
 def _configuration(module: nn.Module, layers: Layers) -> dict[str, str]:
@@ -88,8 +96,7 @@ def _configuration(module: nn.Module, layers: Layers) -> dict[str, str]:
     if layers.manages(module):
         return {}
     state = vars(module)
-    cls: type = type(module)
-    values = {name: state[name] for name in _constructor_arguments(cls) if name in state}
+    values = {name: state[name] for name in _constructor_arguments(_class_of(module)) if name in state}
     config = getattr(module, "config", None)
     if isinstance(config, Mapping):
         values.update(config)

@@ -12,8 +12,7 @@ import torch
 from torch import nn
 
 from ..compiler.modules import is_class_method
-
-Route = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+from .wrappers import Route, call_inside
 
 
 class Interceptor:
@@ -43,6 +42,8 @@ class Interceptor:
             forward = type(module).forward.__get__(module)
         if torch.compiler.is_dynamo_compiling() or self._route is None:  # inside someone else's torch.compile
             return forward(*args, **kwargs)
+        if self._was_on_instance and not _is_unhooked(module, forward):
+            return call_inside(self._route, module, forward, args, kwargs)
         return self._route(module, forward, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from ..blocks.architecture import structure_hash
 from ..blocks.discovery import RegionPlan, has_several_layers
-from ..blocks.interception import Route, routed
+from ..blocks.interception import routed
 from ..blocks.patches import is_closure
+from ..blocks.wrappers import Route
 from ..compiler.graph.inspection import short_file
 from ..compiler.identity import module_name
 from ..compiler.modules import child_table, children, is_class_method, is_compiled

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.workflows import Graph, compile_node, kjnode, seeds, submit_checked, waiting_node
+from support.workflows import Graph, compile_node, kjnode, seeds, submit_checked, swap_node, waiting_node
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.vectorised]
 LATER = [2, 16, 20, 4, 18, 3.0]  # batch, height, width, frames, tokens and guidance
@@ -54,3 +54,22 @@ def test_kjnodes_on_ltx_2(server, kjnodes, node, values):
     assert (first.compiled, later.compiled, later.builds) == (True, True, 0), later.reasons
     assert "in ComfyUI-KJNodes" in later.reasons
     assert submit_checked(server, network(*LTX, waiting_node())).compiled  # the Tuner leaves a method behind
+
+
+@pytest.mark.parametrize(
+    ("node", "name", "workflow"),
+    [("BlockSwap", "WanModel", "Wan 2.1"), ("BlockSwapLTX", *LTX), ("BlockSwapKrea2", "SingleStreamDiT", "Krea 2")],
+)
+def test_a_worker_builds_under_block_swap(install, node, name, workflow):
+    """Krea 2's swap is a hook on a block's first part and on its last."""
+    with install().running() as server:
+
+        def job(count, **options):
+            swap = swap_node(server, "ComfyUI-JITBlockSwap", node, blocks_to_swap=count, pin_memory=False)
+            return submit_checked(server, network(name, workflow, swap, compile_node(background=True), **options))
+
+        assert job(9).eager
+        server.wait_for_builds()
+        later = job(8, job=LATER)
+        assert (later.compiled, later.run["in_pieces"]) == (True, node == "BlockSwapKrea2"), later.reasons
+        assert server.request("/probe/counts")["builds"] == 0

@@ -2,7 +2,16 @@
 
 import pytest
 from support.versions import batch_like_1, needs_lines
-from support.workflows import compile_node, kjnode, small, submit_checked, waiting_node, with_and_without, workflow
+from support.workflows import (
+    compile_node,
+    kjnode,
+    small,
+    submit_checked,
+    swap_node,
+    waiting_node,
+    with_and_without,
+    workflow,
+)
 
 pytestmark = pytest.mark.comfyui
 FIRST = {"size": (64, 64), "tokens": 8}
@@ -44,8 +53,27 @@ def test_a_block_in_pieces_holds_no_activation_longer_than_eager(server):
     assert peaks[1] < 1.01 * peaks[0]  # one more activation is 1.1
 
 
-def test_under_block_swap_a_blocks_parts_are_compiled(server):
-    check_around(server, WAN, ("SwappedBlocks", {}), ("SwappedBlocks", {}), "on forward from SwappedBlocks.run", -1)
+def test_where_a_blocks_code_is_replaced_its_parts_are_compiled(server):
+    weak, strong = (("RewrittenBlocks", {"strength": strength}) for strength in (0.5, 2.0))
+    check_around(server, WAN, weak, strong, "on forward from RewrittenBlocks.run")
+
+
+SWAPS = {
+    "a wrapped forward": ("ComfyUI-JITBlockSwap", "BlockSwap", {"blocks_to_swap": 1, "pin_memory": False}),
+    "a list of its own": ("ComfyUI_UniBlockSwap", "UniBlockSwap", {"num_blocks": 1}),
+    "weights that are gone": None,
+}
+
+
+@pytest.mark.parametrize("kind", SWAPS)
+def test_under_block_swap_whole_blocks_run_from_the_usual_build(server, kind):
+    node = swap_node(server, *SWAPS[kind][:2], **SWAPS[kind][2]) if SWAPS[kind] else ("SwappedBlocks", {})
+    usual = submit_checked(server, workflow(WAN, waiting_node(), **FIRST))
+    own = small("Wan", seed=100 + [*SWAPS].index(kind))  # these nodes change a model for good
+    for chain, edit in (([node], FIRST), ([("RandomLora", {}), node], OTHER), ([], FIRST)):
+        job = submit_checked(server, workflow(own, *chain, compile_node(), **edit))
+        assert (job.builds, job.compiled, job.run["in_pieces"], job.reasons) == (0, True, False, "")
+        assert job.run["compiled_calls"] == usual.run["compiled_calls"]
 
 
 @pytest.mark.parametrize(

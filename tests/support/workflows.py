@@ -3,6 +3,8 @@
 import itertools
 import json
 
+import pytest
+
 from . import relative_error
 from .probe_pack.families import EXTRAS, FAMILIES, TEXT_WIDTH
 from .versions import BACKED
@@ -59,6 +61,12 @@ def lora(name, strength=1.0, loader="LoraLoaderModelOnly"):
 
 def kjnode(name, **inputs):
     return "KJNode", {"name": name, "inputs": json.dumps(inputs)}
+
+
+def swap_node(server, pack, name, **inputs):
+    if not (server.comfyui / "custom_nodes" / pack).is_dir():
+        pytest.skip(f"Block swap was NOT tested with {pack}: it is not in this ComfyUI's custom_nodes.")
+    return "SwapNode", {"pack": pack, "name": name, "inputs": json.dumps(inputs)}
 
 
 def packed(family, types, **options):

@@ -92,7 +92,8 @@ def _operation(node: fx.Node) -> str:
 def check_guardable(frame: Frame) -> None:
     for part in () if GUARDS_BOUND_METHODS else frame.block.modules():
         for name, member in vars(part).items():
-            if type(member) is MethodType and member.__func__ is not getattr(type(part), name, None):
+            own = getattr(type(part), name, type(part).forward)  # a pack that wraps `forward` keeps it under some name
+            if type(member) is MethodType and member.__func__ is not own:
                 raise Miss(f"torch {torch.__version__} would not see a change to its replaced {name}")
 
 

@@ -1,15 +1,17 @@
-"""KJNodes' own nodes, and the census's networks, as nodes of a workflow."""
+"""Other packs' own nodes, and the census's networks, as nodes of a workflow."""
 
+import contextlib
 import functools
 import importlib.util
 import json
 import os
 import sys
+import types
 from pathlib import Path
 
 import torch
 
-from .base import Node
+from .base import Node, around_sampling
 from .networks import NETWORKS, network
 
 
@@ -36,20 +38,69 @@ class KJNode(Node):
         return (getattr(node(), node.FUNCTION)(model=model, **inputs)[0],)
 
 
+@functools.cache
+def _pack(name):
+    path = Path(os.getcwd(), "custom_nodes", name, "__init__.py")
+    spec = importlib.util.spec_from_file_location(str(path.parent), path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _with(module, **replaced):
+    return types.SimpleNamespace(**vars(module) | replaced)
+
+
+class SwapNode(Node):
+    """A node of a block swap pack. One that asks for a GPU is told that the CPU is one."""
+
+    def run(self, model, pack="", name="", inputs="{}"):
+        node = _pack(pack).NODE_CLASS_MAPPINGS[name]
+        if hasattr(module := sys.modules[node.__module__], "mm"):
+            module.mm = _with(module.mm, is_device_cuda=lambda _: True)
+            module.torch = _with(torch, cuda=_with(torch.cuda, synchronize=lambda: None))
+        return getattr(node(), node.FUNCTION)(model=model, **json.loads(inputs))
+
+
 class SwappedBlocks(Node):
-    """As block swap does it: each of Wan's blocks is moved to the device for its call, and back."""
+    """As an object patch. A block's weights are NaN but for its call, so none may be read earlier or kept."""
 
     def run(self, model):
         def swapped(block, forward, *args, **kwargs):
-            block.to(model.load_device)
-            result = forward(block, *args, **kwargs)
-            block.to(model.offload_device)
-            return result
+            for weight in block.parameters():
+                weight.data = stored[weight].clone()
+            try:
+                return forward(block, *args, **kwargs)
+            finally:
+                for weight in block.parameters():
+                    weight.data.fill_(torch.nan)
+
+        @contextlib.contextmanager
+        def swapped_out(_):
+            for weight in blocks.parameters():
+                stored[weight], weight.data = weight.data, torch.full_like(weight, torch.nan)
+            yield
+            for weight in blocks.parameters():
+                weight.data = stored.pop(weight)
+
+        model, blocks, stored = around_sampling(model, swapped_out), model.model.diffusion_model.blocks, {}
+        for index, block in enumerate(blocks):
+            forward = functools.partial(swapped, block, type(block).forward)
+            model.add_object_patch(f"diffusion_model.blocks.{index}.forward", forward)
+        return (model,)
+
+
+class RewrittenBlocks(Node):
+    """Wan's blocks get another `forward`, which calls their parts."""
+
+    def run(self, model, strength=1.0):
+        def forward(block, x, e, freqs, context, context_img_len=None, transformer_options=None):
+            x = x + block.self_attn(block.norm1(x), freqs, transformer_options=transformer_options) * strength
+            return x + block.ffn(block.norm2(x))
 
         model = model.clone()
         for index, block in enumerate(model.model.diffusion_model.blocks):
-            forward = functools.partial(swapped, block, type(block).forward)
-            model.add_object_patch(f"diffusion_model.blocks.{index}.forward", forward)
+            model.add_object_patch(f"diffusion_model.blocks.{index}.forward", types.MethodType(forward, block))
         return (model,)
 
 

@@ -1,0 +1,112 @@
+"""Gets inside a replaced `forward` that only wraps the block's own, as block swap's does. The block then stays whole.
+
+The wrapper is not changed. A copy of it is called, which holds another function in the place of that `forward`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import weakref
+from collections.abc import Callable
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+from ..compiler.modules import is_class_method
+from ..util.digest import nested_code
+
+Route = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+_DEPTH = 8  # of wrappers around wrappers
+_replacing: weakref.WeakSet[object] = weakref.WeakSet()  # wrappers that have done without the `forward` they hold
+
+
+def is_wrapper(block: nn.Module, forward: Any) -> bool:
+    return not is_class_method(block, "forward", forward) and _rewired(forward, block, print) is not forward
+
+
+def call_inside(route: Route, block: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Calls `route` where `forward` calls the block's own. If it is no such wrapper, `route` gets all of it."""
+    own, calls, is_over = type(block).forward.__get__(block), 0, False
+
+    def inner(*args: Any, **kwargs: Any) -> Any:
+        nonlocal calls
+        calls += 1
+        return own(*args, **kwargs) if is_over else route(block, own, args, kwargs)
+
+    copy = _rewired(forward, block, inner)
+    if copy is forward or (author := _author(forward)) in _replacing:
+        return route(block, forward, args, kwargs)
+    try:
+        result = copy(*args, **kwargs)
+    finally:
+        is_over = True
+        if vars(block).get("forward") is inner:  # the wrapper has taken itself off
+            vars(block)["forward"] = own
+    if not calls:
+        _replacing.add(author)
+    return result
+
+
+def _rewired(value: Any, block: nn.Module, inner: Callable[..., Any], depth: int = _DEPTH) -> Any:
+    """`value` itself if it does not lead to the block's own `forward`."""
+    if is_class_method(block, "forward", value):
+        return inner
+    if value is type(block).forward:
+        return lambda self, *args, **kwargs: inner(*args, **kwargs) if self is block else value(self, *args, **kwargs)
+    if not depth or type(value) not in (FunctionType, MethodType, functools.partial):
+        return value
+    changed = False
+
+    def rewired(held: Any) -> Any:
+        nonlocal changed
+        new = _rewired(held, block, inner, depth - 1)
+        changed |= new is not held
+        return new
+
+    def rewired_cell(cell: CellType) -> CellType:
+        """The others stay shared, so that the copy keeps its state where the wrapper does."""
+        try:
+            held = cell.cell_contents
+        except ValueError:  # it is not set yet
+            return cell
+        return cell if (new := rewired(held)) is held else CellType(new)
+
+    copy: Any
+    if type(value) is MethodType:
+        copy = MethodType(rewired(value.__func__), value.__self__)
+    elif type(value) is functools.partial:
+        keywords = {name: rewired(held) for name, held in value.keywords.items()}
+        copy = functools.partial(rewired(value.func), *map(rewired, value.args), **keywords)
+    elif _rebinds_a_function(value):
+        return value
+    else:
+        defaults, cells = (*map(rewired, value.__defaults__ or ()),), (*map(rewired_cell, value.__closure__ or ()),)
+        copy = FunctionType(value.__code__, value.__globals__, value.__name__, defaults, cells)
+        copy.__kwdefaults__ = {name: rewired(held) for name, held in (value.__kwdefaults__ or {}).items()}
+        copy.__dict__ = value.__dict__
+    return copy if changed else value
+
+
+def _rebinds_a_function(function: FunctionType) -> bool:
+    """What it assigned to a cell of the copy's would be lost."""
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    with contextlib.suppress(ValueError):
+        return any(callable(cells[name].cell_contents) for name in _assigned(function.__code__) & cells.keys())
+    return True
+
+
+@functools.lru_cache(maxsize=1024)
+def _assigned(code: CodeType) -> frozenset[str]:
+    steps = (step for inside in nested_code(code) for step in dis.get_instructions(inside))
+    return frozenset(step.argval for step in steps if step.opname in ("STORE_DEREF", "DELETE_DEREF"))
+
+
+def _author(forward: Any) -> object:
+    """Equal for the wrappers that one node puts on all blocks."""
+    while type(forward) is functools.partial:
+        forward = forward.func
+    return getattr(forward, "__code__", type(forward))
