@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import Miss
+from ..errors import Miss, summary
 
 given_up: ContextVar[threading.Event | None] = ContextVar("given up", default=None)
 
@@ -80,7 +80,7 @@ def tracing_alone() -> Iterator[None]:
         except Exception:
             checkpoint()  # the job that has begun may be the cause
             if drawn:
-                raise drawn[0] from None
+                raise Miss(summary(drawn[0])) from None  # without the stack that Dynamo has added to it
             raise
 
 

@@ -19,6 +19,7 @@ class Outcome:
         for run in self.runs:  # what users read, in whichever test it comes up
             texts = [run["summary"], *run["reasons"], *(str(miss["advice"]) for miss in run["misses"])]
             assert not [text for text in texts if _JARGON.search(text)]
+            assert not [text for text in texts if "\n" in text]  # as torch's stacks have
 
     @property
     def run(self):

@@ -7,6 +7,8 @@ import time
 import numpy
 import pytest
 import torch
+from support import relative_error
+from support.outcome import Outcome
 from support.toys import Block, Compiled, Overwrites, Plain, Toy, spoil, toy_inputs
 from torch import nn
 
@@ -50,9 +52,12 @@ def test_a_seed_gives_eagers_result_and_leaves_eagers_state(store, block, reason
     for model in (toy.eager.train(), toy.model.train(), toy.model):
         torch.manual_seed(0), random.seed(0)
         with torch.no_grad():
-            outcomes.append((model(*inputs).tolist(), float(torch.rand(())), random.random()))
-    assert outcomes == [outcomes[0]] * 3
-    assert reason in " ".join(toy.handle.report()["runs"][-1]["reasons"])
+            outcomes.append((model(*inputs), float(torch.rand(())), random.random()))
+    job, (expected, *state) = Outcome(toy.handle.report()["runs"][-1:], 0, 0, 0), outcomes[0]
+    for result, *later in outcomes[1:]:  # an older torch leaves the draw live, and compiles the rest in pieces
+        assert relative_error(result, expected) <= (1e-6 if job.run["in_pieces"] else 0)
+        assert later == state
+    assert reason in job.reasons
 
 
 def test_another_thread_draws_and_runs_as_if_nothing_were_built_or_verified(store):

@@ -144,8 +144,8 @@ def test_a_removed_build_is_not_blamed_on_a_setting_of_another(store):
     (model,) = toy.handle.report()["models"]
     (bucket,) = (bucket for bucket in model["buckets"] if bucket["region"] == "Branching")
     catalogue.remove_bucket(model["model_hash"], bucket["id"])
-    for run in (toy().run, Compiled(store, TwoKinds(), dynamic=False, freeze_after_warmup=True)().run):
-        assert run["summary"] == "partly compiled (50%): frozen, and Branching has no build"
-        assert run["reasons"] == ["Branching ran uncompiled: the model is frozen, and its build was removed."]
-        assert run["advice"] == "To build it, run it once with freeze off."
+    for job in (toy(), Compiled(store, TwoKinds(), dynamic=False, freeze_after_warmup=True)()):
+        assert job.run["summary"] == "partly compiled (50%): frozen, and Branching has no build"
+        assert job.reasons == "Branching ran uncompiled: the model is frozen, and its build was removed."
+        assert job.run["advice"] == "To build it, run it once with freeze off."
     assert Compiled(store, TwoKinds(), dynamic=False)().reasons == "Branching was built again: its build was removed."
