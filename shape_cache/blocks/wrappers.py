@@ -13,9 +13,10 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import nn
 
-from ..compiler.modules import is_class_method
+from ..compiler.modules import is_class_method, is_dynamos
 from ..util.digest import nested_code
 
 Route = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -30,12 +31,16 @@ def is_wrapper(block: nn.Module, forward: Any) -> bool:
 
 def call_inside(route: Route, block: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Calls `route` where `forward` calls the block's own. If it is no such wrapper, `route` gets all of it."""
-    own, calls, is_over = type(block).forward.__get__(block), 0, False
+    function, calls, is_over = type(block).forward, 0, False
+    own = function.__get__(block)
 
-    def inner(*args: Any, **kwargs: Any) -> Any:
+    @functools.wraps(function)  # a wrapper may read its name and its signature
+    def inner(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         nonlocal calls
+        if self is not block or is_over or torch.compiler.is_dynamo_compiling():
+            return function(self, *args, **kwargs)
         calls += 1
-        return own(*args, **kwargs) if is_over else route(block, own, args, kwargs)
+        return route(block, own, args, kwargs)
 
     copy = _rewired(forward, block, inner)
     if copy is forward or (author := _author(forward)) in _replacing:
@@ -44,7 +49,7 @@ def call_inside(route: Route, block: nn.Module, forward: Any, args: tuple[Any, .
         result = copy(*args, **kwargs)
     finally:
         is_over = True
-        if vars(block).get("forward") is inner:  # the wrapper has taken itself off
+        if getattr(vars(block).get("forward"), "__func__", None) is inner:  # the wrapper has taken itself off
             vars(block)["forward"] = own
     if not calls:
         _replacing.add(author)
@@ -54,10 +59,10 @@ def call_inside(route: Route, block: nn.Module, forward: Any, args: tuple[Any, .
 def _rewired(value: Any, block: nn.Module, inner: Callable[..., Any], depth: int = _DEPTH) -> Any:
     """`value` itself if it does not lead to the block's own `forward`."""
     if is_class_method(block, "forward", value):
-        return inner
+        return MethodType(inner, block)
     if value is type(block).forward:
-        return lambda self, *args, **kwargs: inner(*args, **kwargs) if self is block else value(self, *args, **kwargs)
-    if not depth or type(value) not in (FunctionType, MethodType, functools.partial):
+        return inner
+    if not depth or type(value) not in (FunctionType, MethodType, functools.partial) or is_dynamos(value):
         return value
     changed = False
 

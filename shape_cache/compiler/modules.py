@@ -67,6 +67,11 @@ def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
+def is_dynamos(function: Any) -> bool:
+    """Whether `torch.compile` or `torch.compiler.disable` has made this function."""
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
 def uncompiled_part(module: nn.Module, names: Sequence[str]) -> nn.Module | None:
     """None if it, or a module around it, `is_compiled`. Raises LookupError where there is no such part."""
     for name in names:

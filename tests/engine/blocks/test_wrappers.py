@@ -2,11 +2,14 @@
 
 import copy
 import functools
+import inspect
 import types
 
 import pytest
 import torch
 from support.toys import NEVER_BUILD, Block, Compiled, Toy
+
+from shape_cache.blocks.wrappers import is_wrapper
 
 pytestmark = pytest.mark.graph_backend
 
@@ -40,6 +43,11 @@ def kept_on_the_block_too(block):
     return in_a_closure(block)
 
 
+def looking_at_it(block):
+    original = block.forward
+    return lambda *args: original(*args[: len(inspect.signature(original).parameters)]) * original.__self__.gain
+
+
 def in_three_wrappers(block):
     for wrap in (unbound, in_a_closure):
         block.forward = wrap(block)
@@ -55,7 +63,7 @@ def wrapped(store, wrap, **settings):
 
 
 @pytest.mark.parametrize(
-    "wrap", [in_a_closure, in_a_default, in_a_partial, unbound, kept_on_the_block_too, in_three_wrappers]
+    "wrap", [in_a_closure, in_a_default, in_a_partial, unbound, kept_on_the_block_too, looking_at_it, in_three_wrappers]
 )
 def test_the_usual_build_serves_inside_it(warm_store, wrap):
     toy = wrapped(warm_store, wrap, **NEVER_BUILD)
@@ -63,6 +71,11 @@ def test_the_usual_build_serves_inside_it(warm_store, wrap):
         assert (job.run["compiled_calls"], job.compiled, job.run["in_pieces"], job.reasons) == (2, True, False, "")
     toy.handle.remove()
     assert toy().runs == job.runs
+
+
+def test_torchs_own_compile_is_no_such_wrapper():
+    block = Block()
+    assert [is_wrapper(block, wrap(block.forward)) for wrap in (torch.compile, torch.no_grad())] == [False, True]
 
 
 def test_one_that_takes_itself_off_leaves_the_blocks_own_forward(warm_store):
