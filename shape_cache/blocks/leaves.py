@@ -98,15 +98,16 @@ def _closes_over_data(function: FunctionType) -> bool:
         data = [item for item in held if not (isinstance(item, (type, FunctionType)) and may_keep(item))]
     except ValueError:  # one of its variables is not set yet
         return False
-    if not all(type(item) is not list and _is_data(item) for item in data) or _sets_outer_variables(function.__code__):
+    if not all(type(item) is not list and _is_data(item) for item in data) or outer_variables_set_by(function.__code__):
         return False
     return any(isinstance(leaf, torch.Tensor) for leaf in leaves(data).values())
 
 
 @functools.lru_cache(maxsize=1024)
-def _sets_outer_variables(code: CodeType) -> bool:
+def outer_variables_set_by(code: CodeType) -> frozenset[str]:
     steps = (step for inner in nested_code(code) for step in dis.get_instructions(inner))
-    return any(step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in code.co_freevars for step in steps)
+    assigned = (step.argval for step in steps if step.opname in ("STORE_DEREF", "DELETE_DEREF"))
+    return frozenset(assigned).intersection(code.co_freevars)
 
 
 def _is_data(value: Any) -> bool:

@@ -6,18 +6,17 @@ The wrapper is not changed. A copy of it is called, which holds another function
 from __future__ import annotations
 
 import contextlib
-import dis
 import functools
 import weakref
 from collections.abc import Callable
-from types import CellType, CodeType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..compiler.modules import is_class_method, is_dynamos
-from ..util.digest import nested_code
+from .leaves import outer_variables_set_by
 
 Route = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
@@ -100,14 +99,8 @@ def _rebinds_a_function(function: FunctionType) -> bool:
     """What it assigned to a cell of the copy's would be lost."""
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     with contextlib.suppress(ValueError):
-        return any(callable(cells[name].cell_contents) for name in _assigned(function.__code__) & cells.keys())
+        return any(callable(cells[name].cell_contents) for name in outer_variables_set_by(function.__code__))
     return True
-
-
-@functools.lru_cache(maxsize=1024)
-def _assigned(code: CodeType) -> frozenset[str]:
-    steps = (step for inside in nested_code(code) for step in dis.get_instructions(inside))
-    return frozenset(step.argval for step in steps if step.opname in ("STORE_DEREF", "DELETE_DEREF"))
 
 
 def _author(forward: Any) -> object:

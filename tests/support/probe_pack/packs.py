@@ -16,13 +16,19 @@ from .networks import NETWORKS, network
 
 
 @functools.cache
-def _kjnodes(file):
-    """Only this file of the pack, since the others need packages that ComfyUI does not."""
-    path = Path(os.getcwd(), "custom_nodes", "ComfyUI-KJNodes", "nodes", f"{file}.py")
-    spec = importlib.util.spec_from_file_location(f"{path.parents[1]}.nodes.{file}", path)
+def _imported(pack, *names):
+    """The pack, or only one of its modules, under the name that ComfyUI would give it."""
+    folder = Path(os.getcwd(), "custom_nodes", pack)
+    path = folder.joinpath(*names or ["__init__"]).with_suffix(".py")
+    spec = importlib.util.spec_from_file_location(".".join([str(folder), *names]), path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def _kjnodes(file):
+    """Only this file of the pack, since the others need packages that ComfyUI does not."""
+    return _imported("ComfyUI-KJNodes", "nodes", file)
 
 
 class KJNode(Node):
@@ -38,15 +44,6 @@ class KJNode(Node):
         return (getattr(node(), node.FUNCTION)(model=model, **inputs)[0],)
 
 
-@functools.cache
-def _pack(name):
-    path = Path(os.getcwd(), "custom_nodes", name, "__init__.py")
-    spec = importlib.util.spec_from_file_location(str(path.parent), path)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
 def _with(module, **replaced):
     return types.SimpleNamespace(**vars(module) | replaced)
 
@@ -55,7 +52,7 @@ class SwapNode(Node):
     """A node of a block swap pack. One that asks for a GPU is told that the CPU is one."""
 
     def run(self, model, pack="", name="", inputs="{}"):
-        node = _pack(pack).NODE_CLASS_MAPPINGS[name]
+        node = _imported(pack).NODE_CLASS_MAPPINGS[name]
         if hasattr(module := sys.modules[node.__module__], "mm"):
             module.mm = _with(module.mm, is_device_cuda=lambda _: True)
             module.torch = _with(torch, cuda=_with(torch.cuda, synchronize=lambda: None))
