@@ -73,6 +73,16 @@ class FrontEnd:
         self.page.reload()
         self._wait_until_loaded()
 
+    def close_everything(self):
+        """Leaves what a new page has: no side panel, and one blank workflow."""
+        self.js(
+            """const {workflow, sidebarTab, command} = app.extensionManager, open = [...workflow.openWorkflows];
+            if (sidebarTab.activeSidebarTabId) sidebarTab.toggleSidebarTab(sidebarTab.activeSidebarTabId);
+            await command.execute("Comfy.NewBlankWorkflow");
+            for (const item of open) await workflow.closeWorkflow(item);"""
+        )
+        expect(self.page.locator(".sc-compile, .sc-panel")).to_have_count(0)
+
     def _wait_until_loaded(self):
         self.page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow")
         self.page.locator("#splash-loader").wait_for(state="hidden")

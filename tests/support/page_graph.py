@@ -5,7 +5,7 @@ import re
 from playwright.sync_api import expect
 
 from .versions import UNBACKED
-from .workflows import COMPILE
+from .workflows import COMPILE, seeds
 
 LOADER, PROMPT, LATENT, SAMPLER, REPORT, NODE = "123456"
 PLACES = {LOADER: [430, 130], PROMPT: [430, 440], LATENT: [430, 690], SAMPLER: [1170, 340], REPORT: [1170, 700]}
@@ -20,7 +20,7 @@ def open_graph(front, *, compiled, name="lighthouse", more=()):
         LOADER: ("UNETLoader", {"unet_name": "wan.safetensors"}),
         PROMPT: ("RandomPrompt", {"tokens": 8, "width": 4096}),
         LATENT: ("EmptyHunyuanLatentVideo", size),
-        SAMPLER: ("KSampler", {**sampler, "latent_image": [LATENT, 0], "seed": id(front) % 2**32}),
+        SAMPLER: ("KSampler", {**sampler, "latent_image": [LATENT, 0], "seed": next(seeds)}),
         REPORT: ("ShapeCacheReport", {"source": [SAMPLER, 0]}),
         **({NODE: (COMPILE, {"model": [LOADER, 0], "dynamic": False})} if compiled else {}),
     }

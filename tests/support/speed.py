@@ -12,11 +12,11 @@ PYTHON_PATH = os.pathsep.join(map(str, (_STARTUP, ROOT, ROOT / "tests")))  # for
 _HAS_CLANG = all(map(shutil.which, ("clang++", "ld.lld")))
 USUAL_COMPILER = {"CXX": "g++"} if _HAS_CLANG and shutil.which("g++") else {}  # for the tests that keep it in use
 # With its templates and Python.h in the precompiled header, Clang takes 0.3 s for a kernel, where GCC takes 0.8 s.
-_CLANG = "#+-fpch-instantiate-templates +-include +Python.h +-g0 +-fuse-ld=lld x-ltorch x-ltorch_python"
+# It links to torch's smallest library, which leads to the others when the kernel is loaded.
+_CLANG = "#+-fpch-instantiate-templates +-include +Python.h +-g0 +-fuse-ld=lld x-ltorch_cpu x-ltorch_python"
 # Both skip Inductor's trial of the compiler, which takes ten seconds. The demo's test runs it.
 VECTORISED = {"TORCHINDUCTOR_VEC_ISA_OK": "1", "CCC_OVERRIDE_OPTIONS": _CLANG}
-# These take half the time, also because they need nothing from torch's largest library.
-SCALAR = {"TORCHINDUCTOR_VEC_ISA_OK": "0", "CCC_OVERRIDE_OPTIONS": f"{_CLANG} +-O0 s/^-ltorch_cpu$/-lc10/"}
+SCALAR = {"TORCHINDUCTOR_VEC_ISA_OK": "0", "CCC_OVERRIDE_OPTIONS": f"{_CLANG} +-O0"}  # in a third of the time
 
 
 def speed_up():

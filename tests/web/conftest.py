@@ -14,16 +14,33 @@ def browser():
         yield running
 
 
+@pytest.fixture(scope="package")
+def _kept():
+    """The page of the last test, by its server and look. A load takes longer than most tests."""
+    return {}
+
+
 @pytest.fixture
-def visit(browser, request, tmp_path):
-    opened = []
+def visit(browser, _kept, request, tmp_path):
+    failures = request.session.testsfailed
 
     def visit(server=None, **look):
-        opened.append(FrontEnd(browser, server or request.getfixturevalue("packed"), **look))
-        return opened[-1]
+        key = server or request.getfixturevalue("packed"), *look.items()
+        if key in _kept:
+            _kept[key].close_everything()
+        else:
+            close()
+            _kept[key] = FrontEnd(browser, key[0], **look)
+        return _kept[key]
+
+    def close():
+        while _kept:
+            _kept.popitem()[1].page.context.close()
 
     yield visit
-    for front in opened:
+    for front in list(_kept.values()):
         front.page.screenshot(path=tmp_path / "end.png")
-        front.page.context.close()
-        assert front.errors_of_the_pack() == []
+        errors, front.errors = front.errors_of_the_pack(), []
+        if request.session.testsfailed > failures:
+            close()
+        assert errors == []

@@ -12,11 +12,16 @@ from support.page_graph import BATCHES, LOADER, NODE, PROMPT, SAMPLER, expect_bu
 from support.workflows import COMPILE, COMPILE_CONTROLNET, COMPILE_VAE, ONE_SIZE, compile_node, workflow
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.browser, pytest.mark.xdist_group("packed")]
-both_renderers = pytest.mark.parametrize("look", [{}, {"vue": True, "theme": "light"}], ids=["classic", "vue"])
 COLD = "cold", "Not built yet", "The next job builds, unless a model of the same kind already has."
 ON_DISK = "warm", "Ready", f"Built for 128x128, {BATCHES}, prompts of 8 tokens"
 RESTORED = "warm", "Ready", "Last job · compiled, restored from disk"
 MARKUP = "wan<img src=x onerror=alert(1)><b>bold"
+
+
+@pytest.fixture(scope="module", params=[{}, {"vue": True, "theme": "light"}], ids=["classic", "vue"])
+def look(request):
+    """Its scope puts the tests of one look together, so that they share a page."""
+    return request.param
 
 
 def test_from_a_build_that_is_waited_for_to_a_frozen_miss(stocked, visit, tmp_path):
@@ -61,71 +66,6 @@ def test_from_a_build_that_is_waited_for_to_a_frozen_miss(stocked, visit, tmp_pa
         re.compile("Built for 1..x1.*The token count of x is 3952; it was built for .*Built for 1..x1")
     )
     front.page.screenshot(path=tmp_path / "tree.png")
-
-
-@both_renderers
-def test_from_the_search_to_a_frozen_miss_and_through_a_save(emptied, restock, visit, look):
-    front = visit(**look)
-    open_graph(front, compiled=False)
-    front.open_panel()
-    expect(front.panel).to_contain_text("Nothing is built yet. A model appears here after its first job")
-    id = front.add_from_search("torch compile", (940, 120))
-    front.wire(LOADER, id)
-    front.wire(id, SAMPLER)
-    front.click_switch(id, "dynamic")
-    front.expect_status(*COLD)
-
-    restock()
-    front.run()
-    front.expect_status(*RESTORED)
-    front.click_switch(id, "freeze_after_warmup")
-    front.expect_status("frozen", "Frozen", RESTORED[2])
-    resize(front, 320, 192)
-    front.run()
-    missed = "not compiled: frozen, and 320x192 has no build"
-    front.expect_status("eager", "Not compiled", f"Last job · {missed}")
-    expect(front.page.locator(".sc-report")).to_have_text(f"wan.safetensors · {missed}")
-
-    name = f"saved in {'vue' if look else 'classic'}"
-    front.command("Comfy.SaveWorkflow")
-    front.page.get_by_role("dialog").get_by_role("textbox").fill(name)
-    front.page.keyboard.press("Enter")
-    path = emptied.folder / "user" / "default" / "workflows" / f"{name}.json"
-    emptied.wait_for(path.exists)
-    _, queued = front.as_json()
-    front.reload()
-    front.expect_status("eager", "Not compiled", f"Last job · {missed}")
-    assert front.as_json()[1] == queued
-    (saved,) = (node for node in json.loads(path.read_text())["nodes"] if node["type"] == COMPILE)
-    assert saved["widgets_values"] == [False, True, False, True, 1, "eager", 8, False, "blocks", "default", True, True]
-    assert list(queued[id]["inputs"].values()) == [*saved["widgets_values"], [LOADER, 0]]
-    assert not re.search("no build|Last job|shape_cache_", path.read_text() + json.dumps(queued))
-
-
-@both_renderers
-def test_the_status_inside_a_subgraph_from_the_cache_and_after_a_reload(stocked, visit, look):
-    front = visit(**look)
-    open_graph(front, compiled=True)
-    front.expect_status(*ON_DISK)
-    front.js(
-        """for (const id of fixed) node(id).widgets.find((item) => item.name.startsWith("control")).value = "fixed";
-        app.graph.convertToSubgraph(new Set([node(inner)]));""",
-        fixed=[PROMPT, SAMPLER],
-        inner=NODE,
-    )
-    enter = "app.canvas.setGraph(app.rootGraph.nodes.find((node) => node.subgraph).subgraph)"
-    front.js(enter)
-    front.expect_status(*ON_DISK)  # the loader is outside
-    (run,) = stocked.request(f"/shape_cache/runs/{front.run()}")["runs"]
-    assert re.fullmatch(r"\d+:\d+", run["node_id"])
-    front.expect_status(*RESTORED)
-
-    assert stocked.refusal(f"/shape_cache/runs/{front.run()}")[0] == 404
-    cached = "warm", "Ready", "ComfyUI had the last job cached. Before · compiled, restored from disk"
-    front.expect_status(*cached)
-    front.reload()
-    front.js(enter)
-    front.expect_status(*cached)
 
 
 def test_the_status_follows_the_settings_the_loader_and_the_open_workflow(stocked, visit):
@@ -231,6 +171,69 @@ def test_the_panel_shows_names_as_text_and_removes_after_a_confirmation(stocked,
     dialog.get_by_role("button", name="Delete").click()
     expect(card).to_have_count(0)
     assert list(bucket.parent.iterdir()) == [damaged]  # a file under another name is not the store's
+
+
+def test_from_the_search_to_a_frozen_miss_and_through_a_save(emptied, restock, visit, look):
+    front = visit(**look)
+    open_graph(front, compiled=False)
+    front.open_panel()
+    expect(front.panel).to_contain_text("Nothing is built yet. A model appears here after its first job")
+    id = front.add_from_search("torch compile", (940, 120))
+    front.wire(LOADER, id)
+    front.wire(id, SAMPLER)
+    front.click_switch(id, "dynamic")
+    front.expect_status(*COLD)
+
+    restock()
+    front.run()
+    front.expect_status(*RESTORED)
+    front.click_switch(id, "freeze_after_warmup")
+    front.expect_status("frozen", "Frozen", RESTORED[2])
+    resize(front, 320, 192)
+    front.run()
+    missed = "not compiled: frozen, and 320x192 has no build"
+    front.expect_status("eager", "Not compiled", f"Last job · {missed}")
+    expect(front.page.locator(".sc-report")).to_have_text(f"wan.safetensors · {missed}")
+
+    name = f"saved in {'vue' if look else 'classic'}"
+    front.command("Comfy.SaveWorkflow")
+    front.page.get_by_role("dialog").get_by_role("textbox").fill(name)
+    front.page.keyboard.press("Enter")
+    path = emptied.folder / "user" / "default" / "workflows" / f"{name}.json"
+    emptied.wait_for(path.exists)
+    _, queued = front.as_json()
+    front.reload()
+    front.expect_status("eager", "Not compiled", f"Last job · {missed}")
+    assert front.as_json()[1] == queued
+    (saved,) = (node for node in json.loads(path.read_text())["nodes"] if node["type"] == COMPILE)
+    assert saved["widgets_values"] == [False, True, False, True, 1, "eager", 8, False, "blocks", "default", True, True]
+    assert list(queued[id]["inputs"].values()) == [*saved["widgets_values"], [LOADER, 0]]
+    assert not re.search("no build|Last job|shape_cache_", path.read_text() + json.dumps(queued))
+
+
+def test_the_status_inside_a_subgraph_from_the_cache_and_after_a_reload(stocked, visit, look):
+    front = visit(**look)
+    open_graph(front, compiled=True)
+    front.expect_status(*ON_DISK)
+    front.js(
+        """for (const id of fixed) node(id).widgets.find((item) => item.name.startsWith("control")).value = "fixed";
+        app.graph.convertToSubgraph(new Set([node(inner)]));""",
+        fixed=[PROMPT, SAMPLER],
+        inner=NODE,
+    )
+    enter = "app.canvas.setGraph(app.rootGraph.nodes.find((node) => node.subgraph).subgraph)"
+    front.js(enter)
+    front.expect_status(*ON_DISK)  # the loader is outside
+    (run,) = stocked.request(f"/shape_cache/runs/{front.run()}")["runs"]
+    assert re.fullmatch(r"\d+:\d+", run["node_id"])
+    front.expect_status(*RESTORED)
+
+    assert stocked.refusal(f"/shape_cache/runs/{front.run()}")[0] == 404
+    cached = "warm", "Ready", "ComfyUI had the last job cached. Before · compiled, restored from disk"
+    front.expect_status(*cached)
+    front.reload()
+    front.js(enter)
+    front.expect_status(*cached)
 
 
 def test_a_problem_of_the_machine_and_a_lost_connection_say_what_to_do(emptied, visit):

@@ -13,57 +13,6 @@ GAIN, SAVED = "(as|than) uncompiled", re.compile("^Time saved so far: ")
 WARM_UP = "7"
 
 
-def test_a_new_user_reads_the_build_the_gain_and_the_time_saved_also_after_a_restart(install, archive, visit, tmp_path):
-    server, built_for = install(archive=archive), f"Built for 128x128, {BATCHES}, prompts of 8 tokens"
-    with server.running(SHAPE_CACHE_MEASURE="true"):
-        front = visit(server, vue=True, theme="light")
-        open_graph(front, compiled=True)
-        front.open_panel()
-        front.run()
-        expect_building(front, "in the background")
-        waiting = "Last job · not compiled: it is being built in the background"
-        expect(front.notes).to_have_text([waiting, "Nothing to do: jobs are compiled once the build is done."])
-        front.page.screenshot(path=tmp_path / "building.png")
-
-        server.wait_for_builds()
-        done = "not compiled: it had no build yet, and has one now"
-        front.expect_status("warm", "Ready", built_for)
-        expect(front.notes).to_have_text(
-            [f"Last job · {done}", "Its speed is measured during the first compiled jobs."]
-        )
-        expect_panel(front, "Ready", ["128x128"], done)
-        expect(front.report).to_have_text(f"wan.safetensors · {done}")
-
-        front.click_switch(NODE, "freeze_after_warmup")
-        (run,) = server.request(f"/shape_cache/runs/{front.run()}")["runs"]
-        assert re.search(f"^compiled, restored from disk; .*{GAIN}", run["summary"])
-        front.expect_status("frozen", "Frozen", f"Last job · {run['summary']}")
-        expect(front.notes).to_have_text([SAVED])
-        expect(front.report).to_have_text(f"wan.safetensors · {run['summary']}")
-        expect(front.panel.locator(".sc-speed")).to_contain_text(f"{run['gain']} at 128x128", ignore_case=True)
-        front.status.get_by_label("Copy a report").click()
-        expect(front.page.get_by_text("The report is copied")).to_be_visible()
-        report = front.js("return navigator.clipboard.readText()")
-        assert ("ComfyUI 0." in report, run["summary"] in report, f"{Path.home()}/" in report) == (True, True, False)
-        front.page.screenshot(path=tmp_path / "gain.png")
-        front.page.wait_for_timeout(700)  # for the front end's draft
-        front.page.goto("about:blank")
-
-    shutil.copytree(server.pack, server.pack.with_name("shape-cache (1)"))
-    with server.running(SHAPE_CACHE_MEASURE="true"):
-        front.open()
-        front.expect_status("frozen", "Frozen", built_for)
-        expect(front.notes).to_have_text([f"Last measured for wan.safetensors at 128x128: {run['gain']}.", SAVED])
-        expect(front.report).to_have_text("After a job, this says how it ran.")
-        front.open_panel()
-        expect(front.panel.locator(".sc-model .sc-chip")).to_have_text("Frozen")
-        expect(front.panel).to_contain_text(re.compile("installed more than once, as shape-cache.* and shape-cache"))
-        front.run()
-        expect(front.panel.locator(".sc-summary")).to_contain_text(["compiled"])
-        front.page.screenshot(path=tmp_path / "restarted.png")
-        front.page.goto("about:blank")
-
-
 def test_the_warm_up_node_follows_its_list_a_cancel_and_a_removal(stocked, visit, tmp_path):
     front, inputs = visit(), {"model": [NODE, 0], "positive": [PROMPT, 0], "sizes": "128x128"}
     open_graph(front, compiled=True, more={WARM_UP: ("ShapeCacheWarmUp", inputs)})
@@ -114,3 +63,54 @@ def test_the_warm_up_node_follows_its_list_a_cancel_and_a_removal(stocked, visit
     front.panel.get_by_label("Remove all builds").click()
     front.page.get_by_role("dialog").get_by_role("button", name="Delete").click()
     expect_stale("No longer covered", "A build that it used is gone.")
+
+
+def test_a_new_user_reads_the_build_the_gain_and_the_time_saved_also_after_a_restart(install, archive, visit, tmp_path):
+    server, built_for = install(archive=archive), f"Built for 128x128, {BATCHES}, prompts of 8 tokens"
+    with server.running(SHAPE_CACHE_MEASURE="true"):
+        front = visit(server, vue=True, theme="light")
+        open_graph(front, compiled=True)
+        front.open_panel()
+        front.run()
+        expect_building(front, "in the background")
+        waiting = "Last job · not compiled: it is being built in the background"
+        expect(front.notes).to_have_text([waiting, "Nothing to do: jobs are compiled once the build is done."])
+        front.page.screenshot(path=tmp_path / "building.png")
+
+        server.wait_for_builds()
+        done = "not compiled: it had no build yet, and has one now"
+        front.expect_status("warm", "Ready", built_for)
+        expect(front.notes).to_have_text(
+            [f"Last job · {done}", "Its speed is measured during the first compiled jobs."]
+        )
+        expect_panel(front, "Ready", ["128x128"], done)
+        expect(front.report).to_have_text(f"wan.safetensors · {done}")
+
+        front.click_switch(NODE, "freeze_after_warmup")
+        (run,) = server.request(f"/shape_cache/runs/{front.run()}")["runs"]
+        assert re.search(f"^compiled, restored from disk; .*{GAIN}", run["summary"])
+        front.expect_status("frozen", "Frozen", f"Last job · {run['summary']}")
+        expect(front.notes).to_have_text([SAVED])
+        expect(front.report).to_have_text(f"wan.safetensors · {run['summary']}")
+        expect(front.panel.locator(".sc-speed")).to_contain_text(f"{run['gain']} at 128x128", ignore_case=True)
+        front.status.get_by_label("Copy a report").click()
+        expect(front.page.get_by_text("The report is copied")).to_be_visible()
+        report = front.js("return navigator.clipboard.readText()")
+        assert ("ComfyUI 0." in report, run["summary"] in report, f"{Path.home()}/" in report) == (True, True, False)
+        front.page.screenshot(path=tmp_path / "gain.png")
+        front.page.wait_for_timeout(700)  # for the front end's draft
+        front.page.goto("about:blank")
+
+    shutil.copytree(server.pack, server.pack.with_name("shape-cache (1)"))
+    with server.running(SHAPE_CACHE_MEASURE="true"):
+        front.open()
+        front.expect_status("frozen", "Frozen", built_for)
+        expect(front.notes).to_have_text([f"Last measured for wan.safetensors at 128x128: {run['gain']}.", SAVED])
+        expect(front.report).to_have_text("After a job, this says how it ran.")
+        front.open_panel()
+        expect(front.panel.locator(".sc-model .sc-chip")).to_have_text("Frozen")
+        expect(front.panel).to_contain_text(re.compile("installed more than once, as shape-cache.* and shape-cache"))
+        front.run()
+        expect(front.panel.locator(".sc-summary")).to_contain_text(["compiled"])
+        front.page.screenshot(path=tmp_path / "restarted.png")
+        front.page.goto("about:blank")

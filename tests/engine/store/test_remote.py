@@ -202,6 +202,14 @@ def test_a_hung_remote_is_waited_for_once_and_its_late_answer_serves_later_jobs(
     assert (toy().compiled, toy.handle.report()["store"]["problems"]) == (True, [])
 
 
+@pytest.mark.s3  # ahead of the slow tests, since a new SeaweedFS stores nothing in its first 15 seconds
+def test_an_s3_reader_finds_nothing_at_first_and_cannot_push(s3, warm_store, configure, worker):
+    configure(remote="s3://tests/served/", **s3.environment("reader"))
+    assert "nothing has been built" in worker()().reasons
+    status, output = command(warm_store, "push")
+    assert (status, "denies access" in output) == (3, True)
+
+
 @pytest.mark.parametrize("listens", [True, False], ids=["silent", "refusing"])
 def test_a_dead_s3_server_fails_no_job_and_keeps_no_process_alive(warm_store, tmp_path, configure, listens):
     with socket.create_server(("127.0.0.1", 0)) as silent:
@@ -241,11 +249,7 @@ def test_a_workflow_or_a_call_cannot_name_a_remote(store):
 
 @pytest.mark.s3
 def test_s3_serves_a_reader_refuses_forgeries_and_reports_wrong_settings(s3, warm_store, configure, worker):
-    configure(remote="s3://tests/served/", **s3.environment("reader"))
-    assert "nothing has been built" in worker()().reasons
-    status, output = command(warm_store, "push")
-    assert (status, "denies access" in output) == (3, True)
-    configure(**s3.environment())
+    configure(remote="s3://tests/served/", **s3.environment())
     answer(warm_store, "push")
     configure(**s3.environment("reader"))
     assert worker()().compiled

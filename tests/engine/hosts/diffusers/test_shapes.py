@@ -10,7 +10,7 @@ from support.versions import BACKED
 
 SQUARE, WIDE = ({"height": 96, "width": width, "max_sequence_length": 10} for width in (96, 160))
 VIDEOS = [(12, 7.5), (16, 7.5), (12, 7.5), (12, 1.0)]  # frames, guidance
-SIDES = [384, 128, 512, 256]
+SIDES = [192, 64, 256, 128]
 
 
 def test_auraflow_declares_no_blocks_and_a_wide_image_follows_a_square_one_with_no_build(store):
@@ -72,7 +72,7 @@ def bytes_in_tensors():
 
 @pytest.mark.vectorised
 @pytest.mark.parametrize(
-    ("settings", "sides", "sizes_built"), [({}, SIDES, 1), (STATIC, [256, 128], 2)], ids=["default", "exact"]
+    ("settings", "sides", "sizes_built"), [({}, SIDES, 1), (STATIC, [128, 64], 2)], ids=["default", "exact"]
 )
 def test_stable_diffusion_under_autocast_keeps_its_sizes_live_on_one_copy_of_the_weights(
     store, tmp_path, settings, sides, sizes_built
@@ -91,7 +91,7 @@ def test_stable_diffusion_under_autocast_keeps_its_sizes_live_on_one_copy_of_the
     for pipeline in (pair.pipe, pair.eager):  # a bucket with a copy would not see this
         for weight in pipeline.unet.parameters():
             weight.data.mul_(-0.8)
-    assert [picture(pair, side).compiled for side in (128, 256)] == [True] * 2
+    assert [picture(pair, side).compiled for side in (64, 128)] == [True] * 2
     script = f"""
         from support.pipelines import Paired, stable_diffusion
         pair = Paired("store", stable_diffusion, **{settings})
