@@ -119,7 +119,7 @@ def spoil(monkeypatch, change):
     monkeypatch.setattr(Program, "__call__", lambda *given: change(run(*given)))
 
 
-def start_process(script, folder, around=(), **environment):
+def in_new_process(script, folder, around=(), **environment):
     """Runs a script that sets `job`, with this module's names, and with empty Inductor and temporary folders.
 
     `around` is a command that runs the rest of its arguments.
@@ -133,14 +133,4 @@ def start_process(script, folder, around=(), **environment):
         **environment,
     }
     command = [*around, sys.executable, "-c", "\n".join(lines)]
-    return subprocess.Popen(command, env=environment, cwd=folder, stdout=subprocess.PIPE)
-
-
-def job_of(process):
-    output, _ = process.communicate()
-    assert process.returncode == 0
-    return Outcome(**json.loads(output))
-
-
-def in_new_process(script, folder, around=(), **environment):
-    return job_of(start_process(script, folder, around, **environment))
+    return Outcome(**json.loads(subprocess.check_output(command, env=environment, cwd=folder)))

@@ -2,14 +2,13 @@
 
 import os
 import shutil
-import signal
 import subprocess
 import sys
 
 import pytest
 from support import ROOT
 from support.buckets import answer, files_in, flip, ids_in
-from support.toys import NEVER_BUILD, SHARING_HEADERS, Compiled, Plain, Toy, in_new_process, job_of, start_process
+from support.toys import NEVER_BUILD, SHARING_HEADERS, Compiled, Plain, Toy, in_new_process
 
 from shape_cache.compiler import scratch
 from shape_cache.store import Store, bucket_file
@@ -28,26 +27,31 @@ def mounting():
 def test_four_processes_build_one_bucket_at_once_and_one_is_killed_as_it_writes(warm_store, tmp_path):
     before = ids_in(warm_store)
     script = """
-        import glob, time
+        import glob, multiprocessing, time
+        import torch._inductor.compile_fx  # once for all five
         sync = os.fsync
         def all_at_once(descriptor):
             open(f"ready-{os.getpid()}", "w").close()
             deadline = time.monotonic() + 500
             while len(glob.glob("ready-*")) < 5 and time.monotonic() < deadline:
                 time.sleep(0.01)
-            if os.environ["ROLE"] == "dies":
+            if multiprocessing.current_process().name == "dies":
                 os.kill(os.getpid(), 9)
             sync(descriptor)
-        os.fsync = all_at_once
-        job = Compiled("store", Toy(Plain))()
+        def build():
+            os.fsync = all_at_once
+            job = Compiled("store", Toy(Plain))()
+            assert (job.builds, job.compiled, job.reasons) == (1, True, ""), job
+        fork = multiprocessing.get_context("fork")
+        five = [fork.Process(target=build, name=name) for name in ("dies", *["lives"] * 4)]
+        for process in five:
+            process.start()
+        ends = [process.join() or process.exitcode for process in five]
+        assert ends == [-9, 0, 0, 0, 0], ends
+        job = Compiled("store", Toy(Plain), **NEVER_BUILD)()
         """
-    dying, *others = (start_process(script, tmp_path, ROLE=role) for role in ("dies", *["lives"] * 4))
-    for job in map(job_of, others):
-        assert (job.builds, job.compiled, job.reasons) == (1, True, "")
-    dying.communicate()
-    assert dying.returncode == -signal.SIGKILL
+    assert in_new_process(script, tmp_path).compiled
     assert (answer(warm_store, "verify")["intact"], before < ids_in(warm_store)) == (2, True)
-    assert Compiled(warm_store, Toy(Plain), **NEVER_BUILD)().compiled
     (leftover,) = warm_store.glob("*/*.tmp")
     os.utime(leftover, (1, 1))
     assert Compiled(warm_store, Toy(Plain), dynamic=False)().builds == 1

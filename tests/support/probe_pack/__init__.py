@@ -26,12 +26,14 @@ __all__ = [
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in Node.__subclasses__()}
 
 if "server" in sys.modules:
+    import sympy
     from aiohttp import web
     from server import PromptServer
 
     # ComfyUI collects every ten seconds, and would walk all that it has imported and traced.
     gc.freeze()
     sys.modules["__main__"].gc = types.SimpleNamespace(collect=functools.partial(gc.collect, 1))
+    sympy.simplify = functools.cache(sympy.simplify)  # Inductor asks it about the same indices again and again
     routes = {"counts": counts, "state": state.leftovers, "memory": state.memory, "gpu": state.gpu}
     for name, read in (routes | {"measured": measuring.measured.copy}).items():
 
