@@ -55,18 +55,17 @@ def run(program: str, *arguments: str, folder: Path = ROOT, environment: Path = 
 
 
 def install(*requirements: str, environment: Path = VENV) -> None:
-    done, wanted = (
-        environment / "installed.txt",
-        f"{ROOT} {requirements}\n{(ROOT / 'pyproject.toml').read_text('utf-8')}",
-    )
-    if done.exists() and done.read_text("utf-8") == wanted:
+    done, needs = environment / "installed.txt", f"{requirements}\n{(ROOT / 'pyproject.toml').read_text('utf-8')}"
+    checkout, _, met = (done.read_text("utf-8") if done.exists() else "").partition("\n")
+    if (checkout, met) == (str(ROOT), needs):
         return
     if not shutil.which("pip", path=environment / BIN):
         venv.create(environment, with_pip=True)
     print(f"Installing into {environment}; the first time, torch takes a few minutes.", flush=True)
-    options = ("--quiet", "--no-compile", "--editable")  # Python compiles the few modules that it imports
-    run("python", "-m", "pip", "install", *options, *requirements, environment=environment)
-    done.write_text(wanted, "utf-8")
+    wanted = ("--no-deps", "--editable", ".") if met == needs else ("--editable", *requirements)
+    options = ("--quiet", "--no-compile")  # Python compiles the few modules that it imports
+    run("python", "-m", "pip", "install", *options, *wanted, environment=environment)
+    done.write_text(f"{ROOT}\n{needs}", "utf-8")
 
 
 def test_on_torch(version: str, arguments: list[str]) -> None:

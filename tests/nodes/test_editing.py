@@ -5,7 +5,7 @@ from support.versions import BACKED
 from support.workflows import EDITING_TRACE, compile_node, submit_checked, waiting_node, with_and_without, workflow
 
 pytestmark = pytest.mark.comfyui
-BLOCKS = {"flux": 12, "wan": 3}
+BLOCKS = {"flux": 6, "wan": 3}
 STEPS = 2
 
 

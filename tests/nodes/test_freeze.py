@@ -71,7 +71,7 @@ def test_a_frozen_and_an_unfrozen_model_in_one_workflow(warm):
     for size in ((80, 64), (96, 64)):
         job, runs = both(size)
         assert job.builds == 1
-        assert runs == {"amodel0": (True, 0, 24), "bmodel0": (False, 1, 0)}
+        assert runs == {"amodel0": (True, 0, 12), "bmodel0": (False, 1, 0)}
 
 
 def test_both_passes_warm_up_before_the_freeze_and_a_failed_job_does_not_count(warm):

@@ -23,7 +23,8 @@ def test_cancel_answers_before_the_next_block(warm, cancel, calls):
 
 
 def test_cancel_does_not_wait_for_a_build_which_goes_on_and_is_kept(server, tmp_path):
-    node, held = waiting_node(dynamic=False), ("HeldBuild", {"until": str(tmp_path / "go"), "cancel": True})
+    node = waiting_node(dynamic=False, unbacked=False)
+    held = "HeldBuild", {"until": str(tmp_path / "go"), "cancel": True}
     before = set(server.store.glob("*/*.safetensors"))
     try:
         job = server.submit(workflow(small("unknown"), node, held, size=(80, 48)))

@@ -79,7 +79,7 @@ def test_the_status_route_and_one_log_line_for_a_run(warm):
     assert job.run == {
         **{"prompt_id": job.id, "node_id": "model0", "workflow_id": None, "state": "finished", **measured},
         **{"architecture": "Flux", "label": "flux.safetensors", "settings": dataclasses.asdict(Settings())},
-        **{"frozen": False, "built": 0, "restored": 0, "queued_builds": False, "compiled_calls": 48, "eager_calls": 0},
+        **{"frozen": False, "built": 0, "restored": 0, "queued_builds": False, "compiled_calls": 24, "eager_calls": 0},
         **{"in_pieces": False, "cancelled": False, "advice": None},
         **{"gain": None, "speed_range": None, "saved_seconds": None},
         **{"mixed_seconds": 0, "eager_seconds": 0, "activity": None, "sizes": ["256x256", "384x384"]},
@@ -88,7 +88,7 @@ def test_the_status_route_and_one_log_line_for_a_run(warm):
     }
     assert 0 < job.run["compiled_seconds"] <= job.seconds
     assert warm.log.count("Shape Cache: ") == lines + 1
-    assert f"Flux (node model0, {job.run['model_hash'][:8]}): 48 calls compiled, 0 uncompiled;" in warm.log
+    assert f"Flux (node model0, {job.run['model_hash'][:8]}): 24 calls compiled, 0 uncompiled;" in warm.log
     status = warm.request("/api/shape_cache/status")
     assert status["runs"][-1] == job.run
     model = next(model for model in status["models"] if model["model_hash"] == job.run["model_hash"])

@@ -42,15 +42,15 @@ def test_a_patch_that_stays_compiled(warm, model, patch, inputs):
     ("patch", "inputs", "whole", "named"),
     [
         ("QueryPatch", {}, 0, "(attn1_patch from QueryPatch.run in probe_pack)"),
-        ("ReplacedPart", {}, 22, "(an object patch on img_mlp from Scaled"),
+        ("ReplacedPart", {}, 10, "(an object patch on img_mlp from Scaled"),
         (
             "ReplacedPart",
             {"method": True},
-            22,
+            10,
             "(an object patch on img_mlp.forward from ReplacedPart.run in probe_pack)",
         ),
-        ("TorchHook", {"path": "double_blocks.1.img_mlp"}, 22, "(a hook on img_mlp)"),
-        ("TorchHook", {"path": "single_blocks.1.pre_norm"}, 22, "(on pre_norm, whose arithmetic is in the graph)"),
+        ("TorchHook", {"path": "double_blocks.1.img_mlp"}, 10, "(a hook on img_mlp)"),
+        ("TorchHook", {"path": "single_blocks.1.pre_norm"}, 10, "(on pre_norm, whose arithmetic is in the graph)"),
     ],
 )
 def test_a_patch_inside_the_graph_splits_only_its_own_blocks_and_is_named(warm, patch, inputs, whole, named):
@@ -103,7 +103,7 @@ def test_easycache_added_after_the_warm_up_skips_steps(warm, freeze):
     node = compile_node(freeze_after_warmup=freeze)
     jobs = [submit_checked(warm, workflow("flux", node, easy_cache(limit), steps=8, **SMALL)) for limit in (0.0, 3.0)]
     assert [(job.builds, job.compiled) for job in jobs] == [(0, True)] * 2
-    assert 8 * 12 == jobs[0].run["compiled_calls"] > jobs[1].run["compiled_calls"]
+    assert 8 * 6 == jobs[0].run["compiled_calls"] > jobs[1].run["compiled_calls"]
 
 
 def test_thirteen_jobs_that_mix_patches_give_no_wrong_result_and_no_build(warm):

@@ -23,7 +23,7 @@ def test_what_is_replaced_or_hooked_in_the_middle_of_a_step_takes_effect(warm, w
     nodes = workflow("flux", FROZEN, ("ReplacedInTheLastStep", {"what": what}), steps=3, **SMALL)  # two make a watch
     job = with_and_without(warm, nodes, effect=1e-3)
     assert (job.builds, job.compiled) == (0, what in CALLED_LIVE)
-    assert job.run["compiled_calls"] >= 30  # all before it
+    assert job.run["compiled_calls"] >= 16  # all before it
 
 
 @pytest.mark.parametrize("what", ["a layer's hook", "a weight's data", "a layer", "a norm's setting", "a part's class"])

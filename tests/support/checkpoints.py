@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 FLUX = {
     **{"in_channels": 16, "out_channels": 16, "vec_in_dim": 32, "context_in_dim": 64, "patch_size": 2},
-    **{"hidden_size": 256, "num_heads": 2, "mlp_ratio": 4.0, "depth": 4, "depth_single_blocks": 8},
+    **{"hidden_size": 256, "num_heads": 2, "mlp_ratio": 4.0},
     **{"axes_dim": [16, 56, 56], "theta": 10000, "qkv_bias": True, "guidance_embed": True, "txt_ids_dims": []},
 }
 WAN = {"dim": 256, "ffn_dim": 512, "num_heads": 2, "num_layers": 3}
@@ -64,7 +64,7 @@ def write_gguf(model, architecture, path):
     writer.close()
 
 
-def main(folder):
+def main(folder, double, single):
     sys.path.insert(0, "")
     import comfy.cli_args
 
@@ -73,7 +73,7 @@ def main(folder):
     from comfy.ldm.wan.model import WanModel
     from comfy.ops import disable_weight_init as operations
 
-    flux = Flux(**FLUX, dtype=torch.float32, operations=operations)
+    flux = Flux(**FLUX, depth=double, depth_single_blocks=single, dtype=torch.float32, operations=operations)
     wan = WanModel(**WAN, dtype=torch.float32, operations=operations)
     for kind in ("diffusion_models", "loras"):
         (folder / kind).mkdir(parents=True)
@@ -93,4 +93,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))

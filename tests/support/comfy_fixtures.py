@@ -33,7 +33,7 @@ def kjnodes(comfyui):
 @pytest.fixture(scope="session")
 def install(comfyui, tmp_path_factory):
     """Makes a new install of the pack, with a store of its own, around the real ComfyUI."""
-    models = write_checkpoints(comfyui, tmp_path_factory.mktemp("models"))
+    models = write_checkpoints(comfyui, tmp_path_factory.mktemp("models"), flux_blocks=(2, 4))
     return lambda **options: Server(comfyui, tmp_path_factory.mktemp("comfy"), models, **options)
 
 

@@ -23,8 +23,9 @@ _GGUF = "ComfyUI-GGUF"
 _NOT_INHERITED = ("SHAPE_CACHE_DIR", "TRITON_CACHE_DIR", "TRITON_PTXAS_PATH")
 
 
-def write_checkpoints(comfyui, folder):
-    subprocess.run([sys.executable, Path(__file__).with_name("checkpoints.py"), folder], cwd=comfyui, check=True)
+def write_checkpoints(comfyui, folder, flux_blocks=(4, 8)):
+    command = [sys.executable, Path(__file__).with_name("checkpoints.py"), folder, *map(str, flux_blocks)]
+    subprocess.run(command, cwd=comfyui, check=True)
     return folder
 
 

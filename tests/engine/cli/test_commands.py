@@ -130,8 +130,8 @@ def test_remove_stops_at_a_pin_until_it_is_forced_or_lifted(store, headers):
 
 
 def test_long_work_shows_progress(store, headers, monkeypatch):
-    load, pauses = Store.load, iter([1.4, 1.4, 0, 0])
-    monkeypatch.setattr(Store, "load", lambda *arguments: time.sleep(next(pauses)) or load(*arguments))
+    load = Store.load
+    monkeypatch.setattr(Store, "load", lambda *arguments: time.sleep(1.4) or load(*arguments))
     assert re.search(r"Verifying: .*[1-4]/4", command(store, "verify")[1])
 
 
