@@ -2,7 +2,7 @@
 
 import pytest
 from support.versions import batch_like_1
-from support.workflows import compile_node, lora, submit_checked, waiting_node, workflow
+from support.workflows import compile_node, lora, submit_checked, swap_pack, waiting_node, workflow
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.gpu]
 NATIVE_SWAP = dict.fromkeys(("offload_img_emb", "offload_txt_emb", "use_non_blocking"), False)
@@ -48,9 +48,7 @@ def test_the_worker_builds_and_tunes_for_the_gpu(install):
     ids=["a wrapped forward", "blocks left in main memory", "a list of its own"],
 )
 def test_block_swap_stays_compiled_for_any_number_of_blocks(install, comfyui, pack, node, setting, others, flags):
-    if not (folder := comfyui / "custom_nodes" / pack).is_dir():
-        pytest.skip(f"Block swap was NOT tested: this ComfyUI has no custom_nodes/{pack}.")
-    with install(peers=[folder]).running(["--fp16-unet", *flags]) as server:
+    with install(peers=[swap_pack(comfyui, pack)]).running(["--fp16-unet", *flags]) as server:
         first, later = (
             submit_checked(server, workflow("wan", lora("wan"), (node, {setting: count, **others}), ours, **edit), 2e-3)
             for count, ours, edit in ((1, waiting_node(), {}), (2, compile_node(), {"size": (384, 256)}))

@@ -63,9 +63,14 @@ def kjnode(name, **inputs):
     return "KJNode", {"name": name, "inputs": json.dumps(inputs)}
 
 
-def swap_node(server, pack, name, **inputs):
-    if not (server.comfyui / "custom_nodes" / pack).is_dir():
+def swap_pack(comfyui, pack):
+    if not (folder := comfyui / "custom_nodes" / pack).is_dir():
         pytest.skip(f"Block swap was NOT tested with {pack}: it is not in this ComfyUI's custom_nodes.")
+    return folder
+
+
+def swap_node(server, pack, name, **inputs):
+    swap_pack(server.comfyui, pack)
     return "SwapNode", {"pack": pack, "name": name, "inputs": json.dumps(inputs)}
 
 
