@@ -33,7 +33,7 @@ if "server" in sys.modules:
     # ComfyUI collects every ten seconds, and would walk all that it has imported and traced.
     gc.freeze()
     sys.modules["__main__"].gc = types.SimpleNamespace(collect=functools.partial(gc.collect, 1))
-    sympy.simplify = functools.cache(sympy.simplify)  # Inductor asks it about the same indices again and again
+    _simplify = functools.cache(sympy.simplify)  # Inductor asks it about the same indices again and again
     routes = {"counts": counts, "state": state.leftovers, "memory": state.memory, "gpu": state.gpu}
     for name, read in (routes | {"measured": measuring.measured.copy}).items():
 
@@ -43,6 +43,8 @@ if "server" in sys.modules:
 
     @PromptServer.instance.routes.post("/probe/kernels")
     async def _take_kernels(request):
+        """Only tests ask for this, so the builds that a benchmark times stay a user's."""
+        sympy.simplify = _simplify
         return web.json_response(state.take_kernels(await request.json()))
 
     @PromptServer.instance.routes.get("/probe/ended/{id}")
