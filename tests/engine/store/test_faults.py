@@ -52,6 +52,9 @@ def test_four_processes_build_one_bucket_at_once_and_one_is_killed_as_it_writes(
         """
     assert in_new_process(script, tmp_path).compiled
     assert (answer(warm_store, "verify")["intact"], before < ids_in(warm_store)) == (2, True)
+    assert Compiled(warm_store, Toy(Plain), **NEVER_BUILD)().compiled
+    assert Compiled(tmp_path / "apart", Toy(Plain))().builds == 1  # the five share a hash seed, and this has another
+    assert ids_in(tmp_path / "apart") == ids_in(warm_store) - before
     (leftover,) = warm_store.glob("*/*.tmp")
     os.utime(leftover, (1, 1))
     assert Compiled(warm_store, Toy(Plain), dynamic=False)().builds == 1
