@@ -36,7 +36,3 @@ def until(condition):
 
 def in_background(store, model=None, **settings):
     return Compiled(store, model, background=True, **settings)
-
-
-def buckets(store):
-    return list(store.glob("*/*.safetensors"))

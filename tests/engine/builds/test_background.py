@@ -11,10 +11,11 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+from support.buckets import ids_in
 from support.speed import PYTHON_PATH
 from support.toys import Block, Plain, TooLargeForAWorker, Toy
 from support.versions import batch_like_1
-from support.workers import Gate, buckets, in_background, until, workers
+from support.workers import Gate, in_background, until, workers
 
 from shape_cache.blocks.call import Call
 from shape_cache.blocks.host import Host
@@ -58,7 +59,7 @@ def test_jobs_run_eagerly_until_one_worker_has_built_one_bucket_for_all_of_them(
     assert toy.handle.wait(300)
     job = toy(batch_like_1(2), 13)
     assert (job.compiled, job.run["restored"], job.builds, job.traces, job.compiler_runs) == (True, 1, 0, 0, 0)
-    assert (len(buckets(store)), caplog.text.count("has built Block in the background")) == (1, 1)
+    assert (len(ids_in(store)), caplog.text.count("has built Block in the background")) == (1, 1)
     assert {(run["summary"], run["advice"]) for run in toy.handle.report()["runs"][:4]} == {
         ("not compiled: it had no build yet, and has one now", "Run it again.")
     }
@@ -107,7 +108,7 @@ def test_a_lost_worker_is_reported_and_tried_once_more(store, monkeypatch, fault
         assert toy.handle.wait(300)
         assert f"was not built: the build worker {cause}" in toy.handle.report()["runs"][-1]["summary"]
     job = toy()
-    assert (job.eager, job.builds, workers(), buckets(store)) == (True, 0, [], [])
+    assert (job.eager, job.builds, workers(), ids_in(store)) == (True, 0, [], set())
     assert "After 2 failures it is not tried again" in job.reasons
 
 
@@ -117,7 +118,7 @@ def test_the_worker_dies_with_its_process(store):
         (child,) = until(lambda: [c for c in psutil.Process(parent.pid).children() if "entry.py" in str(c.cmdline())])
         parent.kill()
     until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
-    assert buckets(store) == []
+    assert ids_in(store) == set()
 
 
 def test_a_short_script_ends_only_when_its_bucket_is_stored_and_says_why(store):

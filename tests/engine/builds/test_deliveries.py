@@ -4,9 +4,10 @@ import threading
 
 import pytest
 import torch
+from support.buckets import ids_in
 from support.toys import STATIC, Block, Compiled, Numbered, Toy, spoil, toy_inputs
 from support.versions import UNBACKED
-from support.workers import Gate, buckets, in_background, until, workers
+from support.workers import Gate, in_background, until, workers
 
 from shape_cache.builds import builder
 
@@ -35,7 +36,7 @@ def test_the_worker_builds_under_the_calls_autocast_and_within_max_graphs(store,
     assert toy.handle.wait(300)
     assert ["has one now" in run["summary"] for run in toy.handle.report()["runs"]] == [True, False]
     assert "did not get all that it needs" in toy.handle.report()["runs"][1]["summary"]
-    assert (len(buckets(store)), job(5).compiled, job(6).eager) == (1, True, True)
+    assert (len(ids_in(store)), job(5).compiled, job(6).eager) == (1, True, True)
 
 
 def test_code_that_only_this_process_has_is_not_served_by_a_workers_bucket(store, monkeypatch):
@@ -43,7 +44,7 @@ def test_code_that_only_this_process_has_is_not_served_by_a_workers_bucket(store
     toy = in_background(store, verify=False)
     assert toy().eager
     assert toy.handle.wait(300)
-    assert buckets(store) == []
+    assert ids_in(store) == set()
     job = in_background(store, verify=False)()  # as the script's next run
     assert (job.compiled, job.builds) == (True, 1)
     assert "built in the job: a worker's code or settings differ from this process's" in job.reasons
@@ -77,7 +78,7 @@ def test_each_bucket_serves_as_it_arrives_and_its_run_counts_with_the_last(store
     toy = in_background(store, freeze_after_warmup=True, **STATIC)
     with toy.handle.run():
         toy(tokens=6)
-        until(lambda: buckets(store))
+        until(lambda: ids_in(store))
         gate.is_open = False
         toy(tokens=7)
     assert until(lambda: toy(tokens=6).compiled)
